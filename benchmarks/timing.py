@@ -1,0 +1,43 @@
+"""Timing and reporting, shared by the benchmarks."""
+
+import platform
+import resource
+import statistics
+import time
+
+import jax
+
+
+def seconds(function):
+    """Wall time of one call, and its result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function())
+    return time.perf_counter() - start, result
+
+
+def race(contenders, rounds=5, window=0.15):
+    """Median seconds per call for each named function, after a warm-up call.
+
+    The contenders take turns, so that a drift in the machine's speed touches all alike. The pause
+    between turns lets the previous library's threads stop spinning.
+    """
+    samples = {name: [] for name in contenders}
+    for function in contenders.values():
+        seconds(function)
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            time.sleep(0.03)
+            deadline, turn = time.perf_counter() + window, []
+            while not turn or time.perf_counter() < deadline:
+                turn.append(seconds(function)[0])
+            samples[name].append(statistics.median(turn))
+    return {name: statistics.median(turns) for name, turns in samples.items()}
+
+
+def peak_memory_gib():
+    """The peak resident memory of this process, on Linux."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def machine():
+    return f"{jax.devices()[0].device_kind}, Python {platform.python_version()}, jax {jax.__version__}"

@@ -1,0 +1,160 @@
+"""Users' functions as pytrees: the program is the structure and the captured arrays are the leaves.
+
+Passing a function to `jit` as a static argument goes wrong in both directions. A fresh closure
+recompiles though nothing changed, and a function whose captured data did change gets the old answer.
+`lift` traces the function on every call instead, which takes milliseconds. Equal programs then share
+one executable, new data is only a new argument, and captured tracers can be differentiated.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, linear_util
+
+from ksd_jax.pytree import Module, PyTree, is_concrete, static
+
+
+def _describe(value: Any) -> Hashable:
+    """Describe a jaxpr, or one of its parameters, so that equal descriptions compute the same thing."""
+    if isinstance(value, core.ClosedJaxpr):
+        return _describe_equations(value.jaxpr), _describe(value.consts)
+    if isinstance(value, core.Jaxpr):
+        return _describe_equations(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    if isinstance(value, linear_util.WrappedFun):  # a custom derivative rule, wrapped anew by each trace
+        return value.debug_info.func_src_info
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        return array.shape, array.dtype.name, hashlib.sha256(array.tobytes()).digest()
+    return value
+
+
+def _describe_equations(jaxpr: core.Jaxpr) -> Hashable:
+    numbers: dict[core.Var, int] = {}
+
+    def name(atoms: Any) -> Hashable:
+        return tuple(
+            (_describe(a.val) if isinstance(a, core.Literal) else numbers.setdefault(a, len(numbers)), a.aval)
+            for a in atoms
+        )
+
+    def parameters(equation: core.JaxprEqn) -> Hashable:
+        # `out_trees` is a thunk of `custom_vjp` that only restates the rule's output structure.
+        return tuple((key, _describe(value)) for key, value in equation.params.items() if key != "out_trees")
+
+    inputs = name([*jaxpr.constvars, *jaxpr.invars])
+    body = tuple((e.primitive.name, name(e.invars), parameters(e), name(e.outvars)) for e in jaxpr.eqns)
+    return inputs, body, name(jaxpr.outvars)
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+class Program:
+    """A jaxpr that compares equal to any other trace of the same computation."""
+
+    def __init__(self, jaxpr: core.Jaxpr, output: jax.tree_util.PyTreeDef, num_captured: int) -> None:
+        self.jaxpr, self.output, self._num_captured = jaxpr, output, num_captured
+        self._description = (_describe_equations(jaxpr), output)
+        self._hash = hash(self._description)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._description == other._description
+
+    def __repr__(self) -> str:
+        """A digest that is the same in every process, so that a checkpoint can recognise its problem."""
+        text = re.sub(r" at \S+", "", repr(self._description))  # addresses and source locations
+        return f"Program({hashlib.sha256(text.encode()).hexdigest()[:16]})"
+
+    @cached_property
+    def equations(self) -> list[core.JaxprEqn]:
+        """Every equation, those of inner jaxprs included."""
+        return list(_equations(self.jaxpr))
+
+    @cached_property
+    def footprint(self) -> int:
+        """The size of the largest value that depends on the arguments: what `vmap` multiplies."""
+        varying, largest = set(self.jaxpr.invars[self._num_captured :]), 1
+        for equation in self.jaxpr.eqns:
+            if any(atom in varying for atom in equation.invars if not isinstance(atom, core.Literal)):
+                varying.update(equation.outvars)
+                inner = [e for jaxpr in core.jaxprs_in_params(equation.params) for e in _equations(jaxpr)]
+                outputs = [variable.aval for e in (equation, *inner) for variable in e.outvars]
+                largest = max([largest, *(math.prod(getattr(aval, "shape", ())) for aval in outputs)])
+        return largest
+
+
+class Lifted(Module):
+    """A traced function, callable on arguments with the shapes and dtypes that it was traced for."""
+
+    captured: tuple[jax.Array, ...]
+    program: Program = static()
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, (), *self.captured, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self.program.output, outputs)
+
+
+def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
+    """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
+    with jax.default_matmul_precision("highest"):
+        # The lambda is new each time, which keeps JAX from answering out of its own tracing cache.
+        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
+    # Holding on to JAX's view of a NumPy array would hide later in-place edits from the next trace.
+    captured = tuple(
+        jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c
+        for c in closed.consts
+    )
+    return Lifted(captured, Program(jaxpr, jax.tree.structure(shapes), len(captured)))
+
+
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def scalar_valued(function: Callable[..., Any], name: str) -> Callable[..., jax.Array]:
+    """Wrap a user's function so that it returns a float scalar, or fails with the cause and the remedy."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
+
+    def wrapped(*args: PyTree) -> jax.Array:
+        try:
+            value = function(*args)
+        except _NOT_TRACEABLE as error:
+            raise TypeError(
+                f"{name} cannot be traced by JAX. Write it with jax.numpy in place of numpy, scipy or math, "
+                "and with jnp.where in place of an `if` on its argument."
+            ) from error
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            shapes = ", ".join(str(jax.tree.map(jnp.shape, arg)) for arg in args)
+            raise ValueError(
+                f"{name} failed on input of shape {shapes}: {type(error).__name__}: {error}\n"
+                "It receives one point at a time, and particles have a leading axis of length N. A 1-D array "
+                "is read as N scalar points: pass x[:, None] for points of shape (1,), x[None] for one point."
+            ) from error
+        if not (jnp.isscalar(value) or getattr(value, "size", None) == 1):
+            got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+            raise ValueError(f"{name} must return a scalar, got {got}. Sum over the coordinates.")
+        return jnp.reshape(value, ()).astype(jnp.result_type(*jax.tree.leaves(args)))
+
+    return wrapped
