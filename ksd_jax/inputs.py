@@ -37,6 +37,10 @@ class Layout:
             for index in np.ndindex(shape)
         ]
 
+    def flatten(self, particles: PyTree) -> jax.Array:
+        """The (N, d) array of particles that have this layout."""
+        return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(particles)], axis=1)
+
     def unflatten(self, flat: Any) -> PyTree:
         """Restore the structure from the last axis of a NumPy or JAX array, keeping the other axes."""
         edges = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
@@ -79,7 +83,7 @@ def _flatten(tree: PyTree, name: str, batched: bool) -> tuple[Any, Layout]:
     layout = Layout(structure, tuple(leaf.shape[batched:] for leaf in leaves))
 
     floats = [leaf.dtype for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+    dtype = jax.dtypes.canonicalize_dtype(np.float32 if floats and max(f.itemsize for f in floats) < 8 else float)
     backend = np if is_concrete(leaves) and len(leaves) > 1 else jnp
     columns = [leaf.reshape(*leaf.shape[:batched], -1).astype(dtype) for leaf in leaves if leaf.size]
     flat = columns[0] if len(columns) == 1 else backend.concatenate(columns, axis=-1)
@@ -153,3 +157,28 @@ def check_positive(value: Any, name: str) -> None:
         raise ValueError(f"{name} must be a scalar, got shape {array.shape}.")
     if is_concrete(array) and not 0 < float(array) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}.")
+
+
+def flatten_on_host(particles: PyTree) -> tuple[np.ndarray, Layout]:
+    """Particles that are known to be well formed, as an (N, d) float64 NumPy array."""
+    leaves, structure = jax.tree.flatten(particles)
+    columns = [np.asarray(leaf, np.float64).reshape(len(leaf), -1) for leaf in leaves]
+    return np.hstack(columns), Layout(structure, tuple(leaf.shape[1:] for leaf in leaves))
+
+
+def as_start(particles: PyTree) -> tuple[jax.Array, Layout]:
+    """`as_cloud` for a run driven from the host. Repeated rows are nudged apart by a fixed pattern.
+
+    They would otherwise feel equal forces for ever, and count as one particle.
+    """
+    points, layout = as_cloud(particles)
+    if not is_concrete(points):
+        raise TypeError("This function runs a loop on the host. Under jit or vmap, use its pure `init` and `step`.")
+    values = np.array(points)
+    repeated = np.setdiff1d(np.arange(len(values)), np.unique(values, axis=0, return_index=True)[1])
+    if repeated.size == 0:
+        return points, layout
+    spread = np.std(values - values[0], axis=0)
+    size = np.maximum(1e-3 * np.where(spread > 0, spread, 1), 16 * np.spacing(np.abs(values[repeated])))
+    values[repeated] += size * np.random.default_rng(0).standard_normal(size.shape)
+    return jax.device_put(values), layout

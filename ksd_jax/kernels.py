@@ -13,10 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from ksd_jax.inputs import as_point, check_positive
-from ksd_jax.pytree import Module, PyTree, static
+from ksd_jax.pytree import Module, PyTree, Scalar, static
 from ksd_jax.tracing import Lifted, lift, scalar_valued
 
 KernelLike = Callable[[Any, Any], Any]
@@ -59,11 +58,11 @@ class Kernel(Module):
         """The working memory of a tile for each pair, which sets the tile's size."""
         return dim**2
 
-    def sharpness(self) -> ArrayLike | None:
+    def sharpness(self) -> Scalar | None:
         """About 1 / length scale^2 if tiles expand |x - y|^2, whose rounding error it magnifies."""
         return None
 
-    def terms(self) -> tuple[tuple[ArrayLike, "Kernel"], ...]:
+    def terms(self) -> tuple[tuple[Scalar, "Kernel"], ...]:
         """The kernel as a sum of (coefficient, kernel)."""
         return ((1.0, self),)
 
@@ -78,7 +77,7 @@ class Kernel(Module):
     def __radd__(self, other: KernelLike) -> "Kernel":
         return self if other == 0 else as_kernel(other) + self  # `sum` starts from 0
 
-    def __mul__(self, factor: ArrayLike) -> "Kernel":
+    def __mul__(self, factor: Scalar) -> "Kernel":
         if callable(factor) or jnp.ndim(factor) != 0:
             raise TypeError("A kernel can be multiplied by a scalar only. Write a product as k(x, y).")
         return Sum(tuple((factor * coefficient, kernel) for coefficient, kernel in self.terms()))
@@ -96,7 +95,7 @@ class Kernel(Module):
 class Sum(Kernel):
     """A linear combination of kernels, as built by `+` and `*`."""
 
-    parts: tuple[tuple[ArrayLike, Kernel], ...]
+    parts: tuple[tuple[Scalar, Kernel], ...]
 
     def _combine(self, evaluate: Callable[[Kernel], Array]) -> Array:
         first, *rest = (coefficient * evaluate(kernel) for coefficient, kernel in self.parts)
@@ -117,11 +116,11 @@ class Sum(Kernel):
     def floats_per_pair(self, dim: int) -> int:
         return max(kernel.floats_per_pair(dim) for _, kernel in self.parts)
 
-    def sharpness(self) -> ArrayLike | None:
+    def sharpness(self) -> Scalar | None:
         values = [value for _, kernel in self.parts if (value := kernel.sharpness()) is not None]
         return sum(values) if values else None
 
-    def terms(self) -> tuple[tuple[ArrayLike, Kernel], ...]:
+    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
         return self.parts
 
     def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
@@ -149,7 +148,7 @@ def _difference_products(x: Array, y: Array, a: Array, b: Array, exact: bool) ->
     return _products(-jnp.hstack([x, a]), jnp.hstack([b, y]), jnp.sum(x * a, -1), jnp.sum(y * b, -1))
 
 
-def _squared_distances(x: Array, y: Array, scale: ArrayLike, exact: bool) -> Array:
+def _squared_distances(x: Array, y: Array, scale: Scalar, exact: bool) -> Array:
     """scale |x_i - y_j|^2."""
     if exact:
         return scale * _difference_products(x, y, x, y, exact)
@@ -173,7 +172,7 @@ class Radial(Kernel):
     The profile acts elementwise, and must be smooth at zero and just below it.
     """
 
-    length_scale: ArrayLike = 1.0
+    length_scale: Scalar = 1.0
 
     def __post_init__(self) -> None:
         check_positive(self.length_scale, "length_scale")
@@ -200,7 +199,7 @@ class Radial(Kernel):
     def floats_per_pair(self, dim: int) -> int:
         return 1
 
-    def sharpness(self) -> ArrayLike:
+    def sharpness(self) -> Scalar:
         return 1 / self.length_scale**2
 
 
@@ -246,7 +245,7 @@ class IMQ(Radial):
     Reference: Gorham and Mackey (2017), Measuring sample quality with kernels.
     """
 
-    power: ArrayLike = 0.5
+    power: Scalar = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
 
 from ksd_jax.kernels import matmul
-from ksd_jax.pytree import PyTree
+from ksd_jax.pytree import PyTree, Scalar
 
 _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 _EXPANSION_TOLERANCE = 3e-5  # in squared length scales
@@ -30,7 +29,7 @@ class Pairs(Protocol):
 
     def floats_per_pair(self, dim: int) -> int: ...
 
-    def sharpness(self) -> ArrayLike | None: ...
+    def sharpness(self) -> Scalar | None: ...
 
 
 def _positions(points: PyTree) -> Array:
@@ -108,7 +107,7 @@ def _sweep(exact: bool, limit: int, inputs: PyTree, wanted: list[bool]) -> tuple
 
     def tile_sum(rows: dict[int, Array], columns: dict[int, Array], i: Any, j: Any) -> Array:
         def assemble(given: dict[int, Array], index: Any) -> PyTree:
-            return structure.unflatten(given.get(k, take(k, index)) for k in range(len(leaves)))
+            return jax.tree.unflatten(structure, [given.get(k, take(k, index)) for k in range(len(leaves))])
 
         (pairs, x, w), (_, y, v) = assemble(rows, i), assemble(columns, j)
         return jnp.sum(w * matmul(pairs.gram(x, y, exact), v))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 PyTree = Any
+Scalar = float | jax.Array
 
 
 def static(**options: Any) -> Any:
@@ -24,7 +25,7 @@ class Module:
     """
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, eq=False))  # type: ignore[call-overload]
+        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, eq=False))  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]
 

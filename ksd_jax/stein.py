@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from ksd_jax import kernels, pairwise
 from ksd_jax.inputs import Layout, as_cloud, as_point, as_weights
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Sum, matmul
-from ksd_jax.pytree import Module, PyTree, is_concrete, static
+from ksd_jax.pytree import Module, PyTree, Scalar, is_concrete, static
 from ksd_jax.target import LogDensity, Target, as_target
 
 Scored = tuple[Array, Array]  # points and their scores, each (N, d)
@@ -29,7 +29,7 @@ class SteinPairs(Module):
     def floats_per_pair(self, dim: int) -> int:
         return self.kernel.floats_per_pair(dim)
 
-    def sharpness(self) -> ArrayLike | None:
+    def sharpness(self) -> Scalar | None:
         return self.kernel.sharpness()
 
 
@@ -85,7 +85,7 @@ class BoundSteinKernel(Kernel):
     def floats_per_pair(self, dim: int) -> int:
         return self.kernel.floats_per_pair(dim)
 
-    def sharpness(self) -> ArrayLike | None:
+    def sharpness(self) -> Scalar | None:
         return self.kernel.sharpness()
 
     def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
@@ -143,7 +143,11 @@ def explain_non_finite(target: Target, points: Array, name: str = "particles") -
 
 
 def _measure(
-    log_density: LogDensity, particles: PyTree, kernel: KernelLike | None, weights: ArrayLike | None, **options: object
+    log_density: LogDensity,
+    particles: PyTree,
+    kernel: KernelLike | None,
+    weights: ArrayLike | None,
+    **options: object,
 ) -> Array:
     points, layout = as_cloud(particles)
     target = as_target(log_density, layout, points.dtype)

@@ -118,8 +118,7 @@ def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
     # Holding on to JAX's view of a NumPy array would hide later in-place edits from the next trace.
     captured = tuple(
-        jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c
-        for c in closed.consts
+        jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c for c in closed.consts
     )
     return Lifted(captured, Program(jaxpr, jax.tree.structure(shapes), len(captured)))
 

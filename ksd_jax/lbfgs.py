@@ -1,0 +1,89 @@
+"""One L-BFGS step on a non-negative loss: Optax's direction and a weak Wolfe line search.
+
+`optax.lbfgs` compiles the objective three times, and at the limit of float32 spends its whole search
+budget on every step without saying so. This search holds one copy, and reports when it finds nothing.
+Reference: Lewis and Overton (2013), Nonsmooth optimization via quasi-Newton methods.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from ksd_jax.pytree import select
+
+_DECREASE, _CURVATURE, _MAX_TRIALS = 1e-4, 0.9, 24
+_directions = optax.scale_by_lbfgs(memory_size=10)
+
+
+class Iterate(NamedTuple):
+    """Points, with the loss and the gradient there."""
+
+    points: Array
+    loss: Array
+    gradient: Array
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.loss) & jnp.all(jnp.isfinite(self.gradient))
+
+
+class _Search(NamedTuple):
+    best: Iterate
+    size: Array
+    low: Array  # the largest size known to lower the loss
+    high: Array  # the smallest size known not to
+    trials: Array
+    satisfied: Array
+
+
+def init(points: Array) -> optax.OptState:
+    """An empty memory of curvature."""
+    memory = _directions.init(points)
+    return memory._replace(weights_memory=memory.weights_memory.astype(points.dtype))
+
+
+def step(
+    evaluate: Callable[[Array], Iterate], start: Iterate, memory: optax.OptState, reach: Array, restart: Array
+) -> tuple[Iterate, optax.OptState, Array]:
+    """Return the next iterate, the memory, and whether even steepest descent found no decrease.
+
+    `reach` caps the length of a first step. With `restart`, the step only evaluates `start.points`
+    and forgets the curvature, which spares the caller a second copy of the objective.
+    """
+    is_first = memory.count == 0
+    ascent, updated = _directions.update(start.gradient, memory, start.points)
+    direction = jnp.where(restart, 0, -ascent)
+    slope = jnp.sum(direction * start.gradient)
+    # A first step that would bring a linear loss to zero suits every scale of problem.
+    size = jnp.where(is_first, jnp.minimum(start.loss / -slope, reach / jnp.linalg.norm(direction)), 1)
+    resolution = jnp.finfo(start.loss.dtype).eps * jnp.abs(start.loss)
+
+    def searching(search: _Search) -> Array:
+        measurable = (search.size - search.low) * -slope > resolution
+        return ~search.satisfied & (search.trials < _MAX_TRIALS) & (restart | measurable)
+
+    def probe(search: _Search) -> _Search:
+        size = search.size
+        trial = evaluate(start.points + size * direction)
+        enough = (trial.loss < search.best.loss) & (trial.loss <= start.loss + _DECREASE * size * slope)
+        lowered = restart | (trial.is_finite & enough)
+        flattened = restart | (jnp.sum(direction * trial.gradient) >= _CURVATURE * slope)
+        low, high = jnp.where(lowered, size, search.low), jnp.where(lowered, search.high, size)
+        parabola = jnp.nan_to_num(-slope * size / (2 * (trial.loss - start.loss - slope * size)))
+        fraction = jnp.where(low > 0, 0.5, jnp.clip(parabola, 0.1, 0.5))
+        size = jnp.where(jnp.isinf(high), 4 * size, low + fraction * (high - low))
+        best = select(lowered, trial, search.best)
+        return _Search(best, size, low, high, search.trials + 1, lowered & flattened)
+
+    zero = jnp.zeros_like(size)
+    search = _Search(start, jnp.where(restart, 1, size), zero, zero + jnp.inf, jnp.int32(0), jnp.bool_(False))
+    search = lax.while_loop(searching, probe, search)
+    # Only a step that met both conditions has positive curvature to remember. A count of zero and zero
+    # weights empty the memory without a pass over its vectors.
+    keep = search.satisfied & ~restart
+    count, weights = jax.tree.map(lambda a: jnp.where(keep, a, 0), (updated.count, updated.weights_memory))
+    return search.best, updated._replace(count=count, weights_memory=weights), is_first & (search.low == 0)
