@@ -50,7 +50,7 @@ class Layout:
         )
 
 
-def _is_literal_array(node: Any) -> bool:
+def is_literal_array(node: Any) -> bool:
     """Whether `node` is a list of numbers, or of such lists: an array typed by hand."""
 
     def numbers_only(item: Any) -> bool:
@@ -73,7 +73,7 @@ def _as_array(leaf: Any, name: str) -> Any:
 
 def _flatten(tree: PyTree, name: str, batched: bool) -> tuple[Any, Layout]:
     """Flatten to (N, d) or (d,). Host arrays stay on the host, so that nothing is compiled for them."""
-    nodes, structure = jax.tree.flatten(tree, is_leaf=_is_literal_array)
+    nodes, structure = jax.tree.flatten(tree, is_leaf=is_literal_array)
     leaves = [_as_array(node, name) for node in nodes]
     if not any(leaf.size for leaf in leaves):
         raise ValueError(f"{name} is empty.")
@@ -102,9 +102,9 @@ def as_point(position: PyTree, name: str = "position") -> tuple[jax.Array, Layou
 
 def as_cloud(particles: PyTree, name: str = "particles") -> tuple[jax.Array, Layout]:
     """Flatten points with a leading axis to shape (N, d). A 1-D array is N scalar points."""
-    if type(particles) is tuple and _is_literal_array(list(particles)):
+    if type(particles) is tuple and is_literal_array(list(particles)):
         particles = list(particles)
-    if isinstance(particles, list) and not _is_literal_array(particles):
+    if isinstance(particles, list) and not is_literal_array(particles):
         shapes = {getattr(item, "shape", None) for item in particles}
         if len(shapes) == 1 and None not in shapes:
             raise ValueError(

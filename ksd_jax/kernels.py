@@ -190,11 +190,14 @@ class Radial(Kernel):
         return self.profile(_squared_distances(x, y, self.sharpness(), exact))
 
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        h = self.sharpness()
-        u = _squared_distances(x, y, h, exact)
+        u = _squared_distances(x, y, self.sharpness(), exact)
         b = _difference_products(x, y, score_x, score_y, exact)
+        return self.stein_profile(u, matmul(score_x, score_y.T), b, x.shape[1])
+
+    def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
+        """The Stein kernel from u = |x - y|^2 / l^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""
         (f, slope), (_, curvature) = _with_derivative(_with_derivative(self.profile))(u)
-        return f * matmul(score_x, score_y.T) - 2 * h * (slope * (b + x.shape[1]) + 2 * u * curvature)
+        return f * a - 2 * self.sharpness() * (slope * (b + dim) + 2 * u * curvature)
 
     def floats_per_pair(self, dim: int) -> int:
         return 1
