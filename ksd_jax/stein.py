@@ -1,21 +1,25 @@
 """The Stein kernel and the kernel Stein discrepancy (KSD)."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.inputs import Layout, as_cloud, as_point, as_weights
-from ksd_jax.kernels import Kernel, KernelLike, Linear, Sum, matmul
+from ksd_jax.draws import GivenScores, as_draws
+from ksd_jax.inputs import Layout, as_point
+from ksd_jax.kernels import Kernel, KernelLike, Linear, Radial, Sum, matmul
 from ksd_jax.pytree import Module, PyTree, Scalar, is_concrete, static
 from ksd_jax.target import LogDensity, Target, as_target
 
 Scored = tuple[Array, Array]  # points and their scores, each (N, d)
+
+_UNROLLED_COORDINATES = 16
 
 
 class SteinPairs(Module):
@@ -46,6 +50,48 @@ def stein_total(kernel: Kernel, points: Array, scores: Array, weights: Array, ti
         moments = matmul(points.T, weighted) + jnp.sum(weights) * jnp.eye(points.shape[1], dtype=points.dtype)
         value += sum(linear) * (jnp.sum(jnp.sum(weighted, axis=0) ** 2) + jnp.sum(moments**2))
     return value
+
+
+def _coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+    """Sum `summands(*rows)` over the leading axis. Unrolled, it fuses into one vectorised pass on CPU."""
+    dim = len(arrays[0])
+
+    def add(totals: list[Array], first: Array | int, count: int) -> list[Array]:
+        for k in range(count):
+            rows = (
+                lax.dynamic_index_in_dim(a, first + k, keepdims=False, allow_negative_indices=False) for a in arrays
+            )
+            totals = [total + term for total, term in zip(totals, summands(*rows), strict=True)]
+        return totals
+
+    rounds = (dim - 1) // _UNROLLED_COORDINATES
+    totals = summands(*(array[0] for array in arrays))
+    if rounds:
+        loop = lambda r, totals: add(totals, 1 + r * _UNROLLED_COORDINATES, _UNROLLED_COORDINATES)
+        totals = lax.fori_loop(0, rounds, loop, totals)
+    return add(totals, 1 + rounds * _UNROLLED_COORDINATES, (dim - 1) % _UNROLLED_COORDINATES)
+
+
+def stein_aligned(kernel: Kernel, x: Scored, y: Scored) -> Array:
+    """k_pi(x_i, y_i) for each i, on transposed arrays: (d, N), or (d, 1) in y for one column of the matrix."""
+    dim = len(x[0])
+
+    def summands(x: Array, s: Array, y: Array, t: Array) -> list[Array]:
+        return [(x - y) ** 2, s * t, (s - t) * (x - y), x * y, x * s + y * t]
+
+    squared, a, b, inner, alone = _coordinate_sums(summands, *x, *y)
+
+    def evaluate(term: Kernel) -> Array:
+        if isinstance(term, Radial):
+            return term.stein_profile(squared * term.sharpness(), a, b, dim)
+        if isinstance(term, Linear):
+            return a * (1 + inner) + alone + dim
+        rows = tuple(array.T for array in jnp.broadcast_arrays(*x, *y))
+        limit = max(1, 2**20 // term.floats_per_pair(dim))
+        return pairwise.map_rows(lambda rows: jax.vmap(term.stein_pair)(*rows), rows, limit)
+
+    first, *rest = (coefficient * evaluate(term) for coefficient, term in kernel.terms())
+    return sum(rest, first)
 
 
 class SteinKernel(Kernel):
@@ -108,7 +154,7 @@ def stein_kernel(log_density: LogDensity, kernel: KernelLike) -> Kernel:
 
 @partial(jax.jit, static_argnames=("statistic", "root", "tile_size"))
 def _discrepancy(
-    target: Target,
+    target: Target | GivenScores,
     kernel: Kernel | None,
     points: Array,
     weights: Array,
@@ -132,7 +178,7 @@ def safe_sqrt(value: Array) -> Array:
     return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
 
 
-def explain_non_finite(target: Target, points: Array, name: str = "particles") -> ValueError:
+def explain_non_finite(target: Target | GivenScores, points: Array, name: str = "particles") -> ValueError:
     """Find out why a Stein sum over finite points is not finite."""
     target.check(points, name)
     return ValueError(
@@ -143,31 +189,32 @@ def explain_non_finite(target: Target, points: Array, name: str = "particles") -
 
 
 def _measure(
-    log_density: LogDensity,
+    log_density: LogDensity | PyTree,
     particles: PyTree,
     kernel: KernelLike | None,
     weights: ArrayLike | None,
+    chains: bool | None,
     **options: object,
 ) -> Array:
-    points, layout = as_cloud(particles)
-    target = as_target(log_density, layout, points.dtype)
-    masses = as_weights(weights, points)
+    draws = as_draws(log_density, particles, chains, "particles")
+    points, masses = draws.points, draws.weights(weights)
     if options["statistic"] == "u" and (len(points) < 2 or (is_concrete(masses) and np.max(np.asarray(masses)) == 1)):
         raise ValueError("The U-statistic needs at least two particles with positive weight.")
     bound = None if kernel is None else kernels.bind(kernel, points)
-    value = _discrepancy(target, bound, points, masses, **options)
+    value = _discrepancy(draws.target, bound, points, masses, **options)
     if is_concrete(value) and not np.isfinite(np.asarray(value)):
-        raise explain_non_finite(target, points)
+        raise explain_non_finite(draws.target, points, draws.name)
     return value
 
 
 def ksd_squared(
-    log_density: LogDensity,
+    log_density: LogDensity | PyTree,
     particles: PyTree,
     *,
     kernel: KernelLike | None = None,
     weights: ArrayLike | None = None,
     statistic: Literal["v", "u"] = "v",
+    chains: bool | None = None,
     tile_size: int | None = None,
 ) -> Array:
     """The squared KSD, sum_ij w_i w_j k_pi(x_i, x_j): the loss of KSD Descent.
@@ -177,13 +224,16 @@ def ksd_squared(
     `log_density` or `kernel` closes over.
 
     Args:
-        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant.
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant. Or the
+            precomputed scores, in the structure and shapes of `particles`.
         particles: The points, with a leading axis of length N on every array.
         kernel: The base kernel, or any function k(x, y) of two flat vectors. The default is `IMQ` at
             the particles' `bandwidth`; fix a kernel to compare one cloud with another.
-        weights: Non-negative, of shape (N,). They are normalised.
+        weights: Non-negative, of shape (N,) or (chains, draws). They are normalised.
         statistic: "v" keeps the terms i = j. "u" drops them, which is unbiased for independent draws
             and can be negative.
+        chains: Whether every array starts with the axes (chain, draw). By default the shapes and the
+            log-density decide, and an ambiguous case is an error.
         tile_size: The largest side of a tile. It changes speed and memory, never the answer.
 
     >>> float(ksd_squared(lambda x: -x**2 / 2, [2.0], kernel=kernels.Gaussian(1.0)))
@@ -191,16 +241,19 @@ def ksd_squared(
     """
     if statistic not in ("v", "u"):
         raise ValueError(f'statistic must be "v" or "u", got {statistic!r}.')
-    return _measure(log_density, particles, kernel, weights, statistic=statistic, root=False, tile_size=tile_size)
+    return _measure(
+        log_density, particles, kernel, weights, chains, statistic=statistic, root=False, tile_size=tile_size
+    )
 
 
 def ksd(
-    log_density: LogDensity,
+    log_density: LogDensity | PyTree,
     particles: PyTree,
     *,
     kernel: KernelLike | None = None,
     weights: ArrayLike | None = None,
+    chains: bool | None = None,
     tile_size: int | None = None,
 ) -> Array:
     """The kernel Stein discrepancy: the root of the V-statistic `ksd_squared`, with the same arguments."""
-    return _measure(log_density, particles, kernel, weights, statistic="v", root=True, tile_size=tile_size)
+    return _measure(log_density, particles, kernel, weights, chains, statistic="v", root=True, tile_size=tile_size)

@@ -1,0 +1,192 @@
+"""A kernel Stein test of goodness of fit, for independent draws and for chains.
+
+The wild bootstrap flips the signs of whole blocks of consecutive draws. That keeps the correlation inside
+a block, and it lets one pass over the pairs reduce the Stein matrix to at most 128 x 128 sums, on which
+the bootstrap costs next to nothing.
+
+References: Chwialkowski, Strathmann and Gretton (2016), A kernel test of goodness of fit; Schrab, Guedj
+and Gretton (2022), KSD aggregated goodness-of-fit test.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import fft
+
+from ksd_jax import kernels, pairwise, storage
+from ksd_jax.draws import as_draws
+from ksd_jax.inputs import as_count, as_key, check_positive
+from ksd_jax.kernels import Kernel, KernelLike, matmul
+from ksd_jax.pytree import Module, PyTree
+from ksd_jax.stein import Scored, SteinPairs, explain_non_finite
+from ksd_jax.target import LogDensity
+from ksd_jax.tools import geometry
+from ksd_jax.tools.problem import on_host
+
+_CELLS = 128
+_FEWEST_BLOCKS = 10
+_TILE = 512
+_LENGTH_SCALES = (1 / 10, 1 / 3, 1.0)  # times the typical distance between two draws of the target
+_BLOCK, _GAP = 2.0, 0.4
+
+
+@storage.storable
+class FitTest(Module):
+    """The outcome of `goodness_of_fit`.
+
+    Attributes:
+        p_value: At least 1 / (num_bootstraps + 1). A small value says the draws are not from the target.
+        statistic: The largest of `statistics`.
+        statistics: For each kernel, the estimate of the squared KSD over its standard error under the null.
+        correlation_time: How many consecutive draws are worth one independent draw.
+        num_blocks: How many blocks had their signs flipped. With few, the test has little power.
+    """
+
+    p_value: float
+    statistic: float
+    statistics: np.ndarray
+    correlation_time: float
+    num_blocks: int
+
+
+def _correlation_time(series: np.ndarray) -> float:
+    """The longest integrated autocorrelation time of (chain, draw, column), by Geyer's positive sequence."""
+    length = series.shape[1]
+    series = series - series[:, :1]
+    centred = np.ascontiguousarray(np.moveaxis(series - series.mean(axis=1, keepdims=True), 2, 0))
+    size = fft.next_fast_len(2 * length, real=True)
+    covariance = fft.irfft(np.mean(np.abs(fft.rfft(centred, size)) ** 2, axis=1), size)[:, : length // 2 * 2]
+    covariance = covariance[covariance[:, :1].any(axis=1)]
+    if covariance.size == 0:
+        return 1.0
+    paired = (covariance[:, ::2] + covariance[:, 1::2]) / covariance[:, :1]
+    # Ending the sum where it sinks into noise keeps the maximum over many columns from chasing that noise.
+    clear = paired > np.where(np.arange(paired.shape[1]) > 0, 2 / math.sqrt(len(series) * length), 0)
+    return max(1.0, float(np.max(2 * np.sum(paired * np.logical_and.accumulate(clear, axis=1), axis=1) - 1)))
+
+
+def _blocks(count: int, cell: int, time: float) -> np.ndarray:
+    """The block of each cell, or -1 in the gaps that keep neighbouring blocks nearly independent."""
+    cells, memory = -(-count // cell), (time - 1 / time) / cell
+    blocks = min(cells, max(_FEWEST_BLOCKS, int(cells / max(1, _BLOCK * memory))))
+    block = np.arange(cells) * blocks // cells
+    gap = min(round(_GAP * memory), cells // blocks // 2)
+    return np.where((block == 0) | (np.arange(cells) - np.searchsorted(block, block) >= gap), block, -1)
+
+
+@partial(jax.jit, static_argnames="cell")
+def _cell_sums(kernel: Kernel, scored: Scored, cell: int) -> Array:
+    """The Stein matrix summed over squares of `cell` consecutive rows and columns."""
+    pairs, (count, dim) = SteinPairs(kernel), scored[0].shape
+    cells = -(-count // cell)
+
+    def compute(exact: bool) -> Array:
+        limit = min(_TILE, 2 * _TILE // math.isqrt(max(pairs.floats_per_pair(dim), dim * exact)))
+        tiles = -(-cells // max(1, limit // cell))
+        side = -(-cells // tiles)
+        index = np.arange(tiles * side * cell).reshape(tiles, side * cell)
+        rows, real = jax.tree.map(lambda a: a[np.minimum(index, count - 1)], scored), jnp.asarray(index < count)
+
+        def tile(at: tuple[Array, Array]) -> Array:
+            x, y = (jax.tree.map(lambda a, k=k: a[k], rows) for k in at)
+            gram = jnp.where(real[at[0]][:, None], pairs.gram(x, y, exact), 0)
+            strips = gram.reshape(side, cell, -1).sum(axis=1)
+            return jnp.where(real[at[1]], strips, 0).reshape(side, side, cell).sum(axis=2)
+
+        i, j = np.triu_indices(tiles)
+        upper = jax.lax.map(tile, (i, j))
+        whole = jnp.zeros((tiles, tiles, side, side), upper.dtype).at[j, i].set(upper.mT).at[i, j].set(upper)
+        return whole.transpose(0, 2, 1, 3).reshape(tiles * side, -1)[:cells, :cells]
+
+    return pairwise.guarded(pairs, scored, compute)
+
+
+@partial(jax.jit, static_argnames="num_bootstraps")
+def _bootstrap(sums: list[Array], blocks: Array, reach: Array, key: Array, num_bootstraps: int) -> tuple[Array, Array]:
+    """The statistic of each kernel, and how many sign flips give a largest statistic at least as large."""
+    index = jnp.arange(len(blocks))
+    members = (blocks[:, None] == index).astype(sums[0].dtype)
+    matrices = jnp.stack([matmul(members.T, matmul(matrix, members)) for matrix in sums])
+    matrices = jnp.where(jnp.abs(index[:, None] - index) > reach, matrices, 0)
+    matrices /= jnp.maximum(jnp.max(jnp.abs(matrices), axis=(1, 2), keepdims=True), jnp.finfo(members.dtype).tiny)
+    errors = jnp.sqrt(2 * jnp.maximum(jnp.sum(matrices**2, axis=(1, 2)), 1))
+    words = jax.random.bits(key, (num_bootstraps, _CELLS // 32, 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    signs = 2 * bits.reshape(num_bootstraps, -1)[:, : len(blocks)].astype(members.dtype) - 1
+    flipped = jnp.sum(matmul(signs, matrices) * signs, axis=-1) / errors[:, None]
+    observed = jnp.sum(matrices, axis=(1, 2)) / errors
+    return observed, jnp.sum(flipped.max(axis=0) >= observed.max() - 1e-4)  # a tie counts, despite rounding
+
+
+def goodness_of_fit(
+    log_density: LogDensity | PyTree,
+    samples: PyTree,
+    *,
+    key: Array,
+    kernel: KernelLike | Sequence[KernelLike] | None = None,
+    correlation_time: float | None = None,
+    num_bootstraps: int = 999,
+    chains: bool | None = None,
+) -> FitTest:
+    """Test whether the draws come from the target. They may be independent, or chains in their own order.
+
+    The statistic is the largest, over the kernels, of a standardised U-statistic for the squared KSD.
+    It takes O(N^2 d) time and O(N d) memory. Like every Stein method, it cannot see wrong weights on
+    separated modes. It is no test of optimised particles, which fit better than chance.
+
+    Args:
+        log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
+            structure and shapes of `samples`. The density must vanish at the edge of its support.
+        samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
+        key: Seeds the bootstrap.
+        kernel: One kernel, or a list to aggregate over, used exactly as given. The default is `IMQ` at
+            three length scales on the whitened draws.
+        correlation_time: The integrated autocorrelation time, which is 1 for independent draws. By
+            default it is estimated.
+        num_bootstraps: How many sign flips to compare with.
+        chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
+            log-density decide, and an ambiguous case is an error.
+
+    >>> draws = jax.random.normal(jax.random.key(0), (500,))
+    >>> goodness_of_fit(lambda x: -(x - 0.5) ** 2 / 2, draws, key=jax.random.key(1)).p_value
+    0.001
+    """
+    key, num_bootstraps = as_key(key), as_count(num_bootstraps, "num_bootstraps")
+    draws = as_draws(log_density, samples, chains)
+    points, scores = on_host(draws)
+    count, dim = points.shape
+    if count < 2:
+        raise ValueError("goodness_of_fit needs at least two draws. One point of dimension d has the shape (1, d).")
+    if correlation_time is None:
+        x = points.astype(np.float64) - points[0]
+        series = np.hstack([x, scores, np.abs(x - x.mean(axis=0))])
+        correlation_time = _correlation_time(series.reshape(-1, draws.shape[-1], 3 * dim))
+        if correlation_time > max(count / 4, 8):
+            raise ValueError(
+                f"The {count} draws are worth about {count / correlation_time:.0f} independent ones, too few for a "
+                "test. Run the chain for longer. If the draws are independent but sorted, shuffle them."
+            )
+    check_positive(correlation_time, "correlation_time")
+    time = max(1.0, float(correlation_time))
+    if kernel is None:
+        frame = geometry.whiten(points.astype(np.float64), scores.astype(np.float64), count < 10 * dim * time)
+        points, scores = frame.points(points), frame.scores(scores)
+        kernel = [kernels.IMQ(scale * math.sqrt(2 * dim)) for scale in _LENGTH_SCALES]
+    family = list(kernel) if isinstance(kernel, Sequence) else [kernel]
+    if not family:
+        raise ValueError("kernel is an empty list. Pass at least one kernel, or None.")
+
+    cell, scored = -(-count // _CELLS), jax.device_put((points, scores))
+    sums = [_cell_sums(kernels.bind(member, draws.points), scored, cell) for member in family]
+    blocks = _blocks(count, cell, time)
+    reach = np.int32(time > 1 and count >= _FEWEST_BLOCKS)  # neighbouring blocks would bias the statistic
+    statistics, exceeding = jax.device_get(_bootstrap(sums, blocks, reach, key, num_bootstraps))
+    if not np.isfinite(statistics).all():
+        raise explain_non_finite(draws.target, draws.points, draws.name)
+    p_value = (1 + int(exceeding)) / (1 + num_bootstraps)
+    return FitTest(p_value, float(statistics.max()), statistics, time, int(blocks.max()) + 1)

@@ -1,0 +1,189 @@
+"""The shape of a target, read from draws and their scores: its scales and its separated modes.
+
+This is what `kernel=None` adapts to. It runs on the host in float64, on a few thousand rows at most.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+_SURVEY_ROWS = 4096
+_MAX_MODES = 64
+_SMALLEST_MODE = 0.005  # as a share of the draws
+_VALLEY_DEPTH = 0.5  # in log-density, by the scores
+_VALLEY_SPARSITY = 2.0  # as a ratio of densities, by the draws
+_DIRECTIONS = 16
+
+
+class Frame(NamedTuple):
+    """Affine coordinates z, with x = centre + axes @ z."""
+
+    centre: np.ndarray
+    axes: np.ndarray  # (d, d), or (d,) for a diagonal
+
+    def points(self, points: np.ndarray) -> np.ndarray:
+        centred = points - self.centre.astype(points.dtype)
+        whitened = centred / self.axes if self.axes.ndim == 1 else centred @ np.linalg.inv(self.axes).T
+        return whitened.astype(points.dtype)
+
+    def scores(self, scores: np.ndarray) -> np.ndarray:
+        return (scores * self.axes if self.axes.ndim == 1 else scores @ self.axes).astype(scores.dtype)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.diag(self.axes) if self.axes.ndim == 1 else self.axes
+
+    def unrotated(self) -> "Frame":
+        """The same whitening, turned so that each coordinate stays closest to the user's own."""
+        if self.axes.ndim == 1:
+            return self
+        rotation, _ = linalg.polar(self.axes / np.linalg.norm(self.axes, axis=1, keepdims=True))
+        return self._replace(axes=self.axes @ rotation.T)
+
+
+def whiten(points: np.ndarray, scores: np.ndarray, diagonal: bool = False) -> Frame:
+    """The frame in which points and scores have the same, diagonal covariance, in rising order.
+
+    For a Gaussian target it is exactly the target's own frame, however biased the points are. For any
+    other, the last axes are the least Gaussian. Too few points for a covariance give a diagonal frame.
+    """
+    count, dim = points.shape
+    spread, slope = np.std(points - points[0], axis=0), np.std(scores - scores[0], axis=0)
+    varies = (spread > 0) & (slope > 0)
+    scale = np.sqrt(np.divide(spread, slope, out=np.where(spread > 0, spread**2, 1), where=varies))
+    centre = points.mean(axis=0)
+    if not diagonal and varies.all() and count > 2 * dim > 2:
+        of_points, of_scores = np.cov((points - centre).T / scale[:, None]), np.cov((scores * scale).T)
+        if max(np.linalg.cond(of_points), np.linalg.cond(of_scores)) < 1e12:
+            root = linalg.cholesky(of_points, lower=True)
+            values, vectors = linalg.eigh(root.T @ of_scores @ root)
+            if values[0] > 0:
+                return Frame(centre, scale[:, None] * (root @ vectors) / values**0.25)
+    return Frame(centre, scale)
+
+
+def is_typical(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """False for burn-in: rows whose score pulls towards the bulk far harder than the target allows.
+
+    The pull (median - x) . s is free of units, and has mean d under the target. Narrow modes and funnels
+    make it large in both signs, and widen the fence; burn-in makes it large in one.
+    """
+    pull = np.einsum("ij,ij->i", np.median(points[subsample(len(points))], axis=0) - points, scores)
+    low, middle = np.quantile(pull, [0.001, 0.5])
+    return pull <= max(middle, 2 * points.shape[1] + 20 + 4 * max(-low, 0))
+
+
+def typical_rows(points: np.ndarray, scores: np.ndarray, modes: np.ndarray) -> list[np.ndarray]:
+    """For each mode, its rows without burn-in."""
+    members = (np.flatnonzero(modes == mode) for mode in range(modes.max() + 1))
+    return [rows[is_typical(points[rows], scores[rows])] for rows in members]
+
+
+def subsample(count: int, limit: int = _SURVEY_ROWS) -> np.ndarray:
+    """At most `limit` rows, at random but the same on every call."""
+    if count <= limit:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, limit, replace=False))
+
+
+def _valley(position: np.ndarray, slope: np.ndarray, window: int) -> tuple[float, float]:
+    """The sparsity and the place of the clearest valley of a marginal density; a sparsity of 0 if none.
+
+    The draws must thin out there, and the integrated score must fall towards it from both sides. That
+    rules out the clumps of a slow chain, and burn-in, whose score points at the bulk.
+    """
+    order = np.argsort(position)[window // 2 : len(position) - window // 2]
+    position, slope = position[order], slope[order]
+    height = np.cumsum(np.r_[0, np.diff(position) * (slope[1:] + slope[:-1]) / 2])
+    from_left = np.maximum.accumulate(height) - height
+    from_right = np.maximum.accumulate(height[::-1])[::-1] - height
+    deep = np.minimum(from_left[:-1], from_right[1:]) > _VALLEY_DEPTH  # for the gap after each row
+
+    widths = position[window:] - position[:-window]
+    beside = np.maximum(np.minimum.accumulate(widths), np.minimum.accumulate(widths[::-1])[::-1])
+    gaps = np.lib.stride_tricks.sliding_window_view(np.where(deep, np.diff(position), 0), window)
+    sparsity = np.divide(widths, beside, out=np.zeros_like(widths), where=(beside > 0) & gaps.any(axis=1))
+    best = np.argmax(sparsity)
+    gap = best + np.argmax(gaps[best])
+    return sparsity[best], (position[gap] + position[gap + 1]) / 2
+
+
+class _Cut(NamedTuple):
+    """The rows of one mode with normal . x > offset become the next mode."""
+
+    mode: int
+    normal: np.ndarray
+    offset: float
+
+
+def _cut(points: np.ndarray, scores: np.ndarray, window: int) -> tuple[np.ndarray, float] | None:
+    """A hyperplane through a valley, sought among the least Gaussian directions."""
+    frame = whiten(points, scores)
+    z, s = frame.points(points), frame.scores(scores)
+    leading = np.argsort(-z.var(axis=0))[:3]
+    mixtures = np.random.default_rng(0).standard_normal((_DIRECTIONS * (len(leading) > 1), len(leading)))
+    directions = np.vstack([np.eye(len(leading)), mixtures / np.linalg.norm(mixtures, axis=1, keepdims=True)])
+    valleys = [_valley(z[:, leading] @ v, s[:, leading] @ v, window) for v in directions]
+    best = int(np.argmax([sparsity for sparsity, _ in valleys]))
+    if valleys[best][0] < _VALLEY_SPARSITY:
+        return None
+    normal = directions[best] @ np.linalg.inv(frame.matrix)[leading]
+    return normal, valleys[best][1] + normal @ frame.centre
+
+
+class Geometry(NamedTuple):
+    """A frame that whitens the modes on average, the cuts between them, and their shares of the draws."""
+
+    frame: Frame
+    cuts: list[_Cut]
+    shares: np.ndarray
+
+    def modes(self, points: np.ndarray) -> np.ndarray:
+        """The mode of each row."""
+        return _label(self.cuts, points)
+
+
+def _label(cuts: list[_Cut], points: np.ndarray) -> np.ndarray:
+    labels = np.zeros(len(points), np.int8)
+    for new, cut in enumerate(cuts, start=1):
+        labels[(labels == cut.mode) & (points @ cut.normal > cut.offset)] = new
+    return labels
+
+
+def _find_cuts(points: np.ndarray, scores: np.ndarray) -> list[_Cut]:
+    distinct = np.unique(points, axis=0, return_index=True)[1]  # rejected proposals repeat rows
+    points, scores = points[distinct], scores[distinct]
+    window = max(4, round(_SMALLEST_MODE * len(points) / 2))
+    cuts: list[_Cut] = []
+    mode = 0
+    while mode <= len(cuts) < _MAX_MODES - 1:
+        rows = np.flatnonzero(_label(cuts, points) == mode)
+        rows = rows[is_typical(points[rows], scores[rows])]
+        plane = _cut(points[rows], scores[rows], window) if len(rows) >= 6 * window else None
+        if plane is None:
+            mode += 1
+        else:
+            cuts.append(_Cut(mode, *plane))
+    return cuts
+
+
+def survey(points: np.ndarray, scores: np.ndarray) -> Geometry:
+    """Find the separated modes, and whiten within them. Burn-in counts towards neither."""
+    rows = subsample(len(points))
+    x, s = points[rows].astype(np.float64), scores[rows].astype(np.float64)
+    cuts = _find_cuts(x, s)
+    members = typical_rows(x, s, _label(cuts, x))
+    kept = np.concatenate(members)
+    frame = whiten(np.vstack([x[rows] - x[rows].mean(axis=0) for rows in members]), s[kept])
+    frame = frame.unrotated()._replace(centre=x[kept].mean(axis=0))
+    if not cuts:
+        return Geometry(frame, cuts, np.ones(1))
+    counts = np.array([len(rows) for rows in typical_rows(points, scores, _label(cuts, points))])
+    return Geometry(frame, cuts, counts / counts.sum())
+
+
+def apportion(shares: np.ndarray, size: int, taken: np.ndarray | int = 0) -> np.ndarray:
+    """The mode of each of `size` further points, so that every prefix is in proportion (Sainte-Lague)."""
+    due = (np.arange(size)[:, None] + taken + 0.5) / shares
+    return (np.argsort(due, axis=None, kind="stable")[:size] % len(shares)).astype(np.int8)

@@ -1,0 +1,161 @@
+"""Stein thinning.
+
+References: Riabiz et al. (2022), Optimal thinning of MCMC output; Benard, Staber and Da Veiga (2023),
+Kernel Stein discrepancy thinning: a theoretical perspective of pathologies and a practical fix.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax import kernels, pairwise
+from ksd_jax.draws import as_draws
+from ksd_jax.driver import Driver, Interrupted
+from ksd_jax.inputs import as_count
+from ksd_jax.kernels import Kernel, KernelLike
+from ksd_jax.pytree import PyTree
+from ksd_jax.stein import explain_non_finite, stein_aligned
+from ksd_jax.target import LogDensity, Target
+from ksd_jax.tools import geometry
+from ksd_jax.tools.moments import Moments, greedy_kernel, match_moments
+from ksd_jax.tools.problem import pose
+
+_LANE = 256
+_LAPLACIAN_ROWS = 256
+
+
+class _Pool(NamedTuple):
+    """The candidates, with one row for each coordinate, so that a step streams through memory once."""
+
+    points: Array  # (d, N)
+    scores: Array
+    modes: Array
+    features: Array | None  # of the default kernel's `Moments`
+    drift: Array | None = None  # added to the cost at every step
+
+
+class _Selection(NamedTuple):
+    cost: Array  # of adding each candidate
+    indices: Array
+    picked: Array
+
+
+def _argmin(values: Array) -> Array:
+    """`jnp.argmin` in two levels, because a plain minimum vectorises and an argmin does not."""
+    lanes = jnp.pad(values, (0, -len(values) % _LANE), constant_values=jnp.inf).reshape(-1, _LANE)
+    lane = jnp.argmin(lanes.min(axis=1))
+    return (lane * _LANE + jnp.argmin(lanes[lane])).astype(jnp.int32)
+
+
+@jax.jit
+def _start(kernel: Kernel, moments: Moments | None, points: Array, scores: Array, modes: Array) -> tuple[_Pool, Array]:
+    x, s = points.T, scores.T
+    features = None if moments is None else moments.features(points, modes).T
+    cost = stein_aligned(kernel, (x, s), (x, s))
+    return _Pool(x, s, modes, features), cost if features is None else cost + jnp.sum(features**2, axis=0)
+
+
+@jax.jit
+def _select(kernel: Kernel, pool: _Pool, schedule: Array, selection: _Selection, stop: Array) -> _Selection:
+    def step(selection: _Selection) -> _Selection:
+        cost, indices, count = selection
+        best = _argmin(jnp.where(pool.modes == schedule[count], cost, jnp.inf))
+        chosen = pool.points[:, best, None], pool.scores[:, best, None]
+        cost += 2 * stein_aligned(kernel, (pool.points, pool.scores), chosen)
+        if pool.features is not None:
+            cost += 2 * kernels.matmul(pool.features[:, best], pool.features)
+        return _Selection(cost if pool.drift is None else cost + pool.drift, indices.at[count].set(best), count + 1)
+
+    return lax.while_loop(lambda selection: selection.picked < stop, step, selection)
+
+
+@jax.jit
+def _regularisers(target: Target, points: Array, axes: Array) -> tuple[Array, Array]:
+    """The log-density, and the sum of its positive second derivatives along `axes`."""
+
+    def convexity(block: Array) -> Array:
+        def along(total: Array, axis: Array) -> tuple[Array, None]:
+            change = jax.jvp(target.scores, (block,), (jnp.broadcast_to(axis, block.shape),))[1]
+            return total + jnp.maximum(kernels.matmul(change, axis), 0), None
+
+        return lax.scan(along, jnp.zeros(len(block), block.dtype), axes.T)[0]
+
+    return target.evaluate(points)[0], pairwise.map_rows(convexity, points, _LAPLACIAN_ROWS)
+
+
+def thin(
+    log_density: LogDensity | PyTree,
+    samples: PyTree,
+    size: int,
+    *,
+    kernel: KernelLike | None = None,
+    regularize: bool = False,
+    chains: bool | None = None,
+    progress: bool = True,
+) -> Array | tuple[Array, Array]:
+    """Pick `size` of the draws, each in turn the one that most lowers the KSD of those picked so far.
+
+        next = argmin_i  k_pi(x_i, x_i) + 2 sum_{j picked} k_pi(x_i, x_j)
+
+    Burn-in is skipped and bias corrected on the way. It takes O(N d size) time and O(N d) memory.
+
+    Args:
+        log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
+            structure and shapes of `samples`. The density must vanish at the edge of its support.
+        samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
+        size: How many to pick. A draw can be picked more than once.
+        kernel: Used exactly as given, which is the published algorithm. The default whitens the draws,
+            also matches their bias-corrected means and variances, and gives each separated mode its share
+            of them, because the score is blind to those shares.
+        regularize: Adds the Laplacian and entropic terms of Benard et al. (2023), which keep points off
+            saddles. They need the log-density itself.
+        chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
+            log-density decide, and an ambiguous case is an error.
+        progress: Whether a long run shows a bar.
+
+    Returns:
+        Indices in the order picked, such that `array[indices]` thins any array of `samples`. With
+        chains they are a pair of arrays, (chain, draw).
+
+    >>> draws = jnp.linspace(-4.0, 8.0, 1000)
+    >>> picked = draws[thin(lambda x: -x**2 / 2, draws, 40)]
+    >>> abs(round(float(picked.mean()), 1)), round(float(picked.std()), 1)
+    (0.0, 1.0)
+    """
+    size = as_count(size, "size")
+    draws = as_draws(log_density, samples, chains)
+    problem, dim = pose(draws, adapt=kernel is None), draws.points.shape[1]
+    bound = kernels.bind(greedy_kernel(dim) if kernel is None else kernel, draws.points)
+    moments = match_moments(problem) if kernel is None else None
+    pool, cost = _start(bound, moments, problem.points, problem.scores, problem.modes)
+    if regularize:
+        if not isinstance(draws.target, Target):
+            raise ValueError("regularize=True needs the log-density itself, not precomputed scores.")
+        axes = np.eye(dim) if problem.frame is None else problem.frame.matrix
+        values, convexity = map(np.asarray, _regularisers(draws.target, draws.points, axes.astype(cost.dtype)))
+        drift = (values.max() - values) / size
+        pool, cost = pool._replace(drift=jax.device_put(drift)), cost + (np.nan_to_num(convexity) + drift)
+    schedule = jax.device_put(geometry.apportion(problem.shares, size))
+    del problem
+
+    def advance(selection: _Selection, budget: int) -> _Selection:
+        return _select(bound, pool, schedule, selection, np.int32(min(int(selection.picked) + budget, size)))
+
+    def indices(selection: _Selection) -> Array | tuple[Array, Array]:
+        flat = np.asarray(selection.indices)[: int(selection.picked)]
+        return jax.device_put(flat if len(draws.shape) == 1 else np.divmod(flat, np.int32(draws.shape[1])))
+
+    start = _Selection(cost, *jax.device_put((np.zeros(size, np.int32), np.int32(0))))
+    count = lambda selection: int(selection.picked)
+    try:
+        selection = Driver(None, progress=progress).run(
+            "Stein thinning", advance, start, finished=lambda s: count(s) == size, count=count, total=size, unit="draw"
+        )
+    except Interrupted as interruption:
+        raise Interrupted(indices(interruption.result)) from None
+    if not np.isfinite(np.asarray(selection.cost)).all():
+        raise explain_non_finite(draws.target, draws.points, draws.name)
+    return indices(selection)
