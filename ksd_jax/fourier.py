@@ -3,12 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from numpy.polynomial import chebyshev
 
 from ksd_jax.inputs import as_count, check_positive
 from ksd_jax.kernels import Kernel, matmul
@@ -20,20 +22,26 @@ Mode = tuple[int, ...]
 _MAX_SAMPLES = 2**21
 
 
+@cache
+def _sine_series(terms: int) -> list[float]:
+    """The polynomial in t^2 that equals sin(2 pi t) / t on [-1/4, 1/4]: Taylor's, economised by Chebyshev's."""
+    taylor = [(-1) ** (k // 2) * (math.pi / 2) ** (k + 1) / math.factorial(k + 1) * (1 - k % 2) for k in range(29)]
+    short = chebyshev.cheb2poly(chebyshev.poly2cheb(taylor)[: 2 * terms - 1])
+    return [float(c) * 4.0 ** (2 * k + 1) for k, c in enumerate(short[::2])]
+
+
+def _sine(turns: Array) -> Array:
+    square, (*rest, value) = turns * turns, _sine_series(9 if turns.dtype == jnp.float64 else 5)
+    for coefficient in reversed(rest):
+        value = value * square + coefficient  # type: ignore[assignment]
+    return turns * value
+
+
 @jax.custom_jvp
 def cos_sin(turns: Array) -> tuple[Array, Array]:
     """cos and sin of 2 pi turns, to rounding. Polynomials vectorise; XLA's own pair does not on CPU."""
-    angle = math.pi * (turns - jax.lax.round(turns, jax.lax.RoundingMethod.TO_NEAREST_EVEN))
-    square, terms = angle * angle, 11 if turns.dtype == jnp.float64 else 7
-
-    def series(parity: int) -> Any:
-        value: Any = 0.0
-        for k in reversed(range(terms)):
-            value = value * square + (-1) ** k / math.factorial(2 * k + parity)
-        return value
-
-    cos, sin = series(0), angle * series(1)  # of half the angle
-    return (cos - sin) * (cos + sin), 2 * sin * cos
+    t = turns - lax.round(turns, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return _sine(0.25 - jnp.abs(t)), _sine(jnp.where(jnp.abs(t) > 0.25, jnp.where(t > 0, 0.5, -0.5) - t, t))
 
 
 @cos_sin.defjvp
@@ -158,17 +166,38 @@ class Fourier(Kernel):
         """2 pi k / period for each mode, of shape (modes, d)."""
         return 2 * math.pi * np.array(self.modes, self.coefficients.dtype) / self.period
 
-    def waves(self, x: Array) -> tuple[Array, Array]:
-        """The cosine and the sine of every mode at the rows of x, each of shape (modes, n)."""
+    def _turns(self, x: Array) -> Array:
         if x.shape[-1] != self.dim:
             raise ValueError(
                 f"This Fourier kernel has modes of dimension {self.dim}, but the points have dimension "
                 f"{x.shape[-1]}. Give each mode one integer for each axis, as in {{(1, 0): 1.0}}."
             )
-        turns = (x / self.period).astype(x.dtype).T
+        return (x * (1 / self.period)).astype(x.dtype).T
+
+    def waves(self, x: Array) -> tuple[Array, Array]:
+        """The cosine and the sine of every mode at the rows of x, each of shape (modes, n)."""
+        turns, modes = self._turns(x), np.array(self.modes, x.dtype)
         turns -= jnp.round(turns)
-        modes = np.array(self.modes, x.dtype)
         return cos_sin(sum(modes[:, axis, None] * turns[axis] for axis in range(self.dim)))
+
+    def harmonics(self, x: Array) -> list[tuple[Array, Array]]:
+        """`waves` as one pair for each mode, by angle addition. This is faster for a few low modes."""
+        units = [cos_sin(turns) for turns in self._turns(x)]
+
+        @cache
+        def wave(mode: Mode) -> tuple[Array, Array]:
+            if not any(mode):
+                return jnp.ones_like(units[0][0]), jnp.zeros_like(units[0][0])
+            axis = max(axis for axis, k in enumerate(mode) if k)
+            sign = 1 if mode[axis] > 0 else -1
+            rest = tuple(k - sign * (index == axis) for index, k in enumerate(mode))
+            cos, sin = units[axis][0], sign * units[axis][1]
+            if not any(rest):
+                return cos, sin
+            rest_cos, rest_sin = wave(rest)
+            return rest_cos * cos - rest_sin * sin, rest_sin * cos + rest_cos * sin
+
+        return [wave(mode) for mode in self.modes]
 
     def pair(self, x: Array, y: Array) -> Array:
         return jnp.sum(self.coefficients.astype(x.dtype) * self.waves((x - y)[None])[0][:, 0])

@@ -21,7 +21,7 @@ Potential = Callable[[Any], Any]
 _MAX_INFERRED_DIM = 128
 
 
-def _as_interaction(interaction: Any) -> Kernel | None:
+def as_interaction(interaction: Any) -> Kernel | None:
     """A kernel, from a kernel, a function K(x, y) or a function W(x - y)."""
     if interaction is None or isinstance(interaction, Kernel):
         return interaction
@@ -105,7 +105,7 @@ class _Interacting(System):
     def __post_init__(self) -> None:
         if self.potential is not None:
             scalar_valued(self.potential, "potential")
-        interaction = _as_interaction(self.interaction)
+        interaction = as_interaction(self.interaction)
         series = [term for _, term in interaction.terms() if isinstance(term, Fourier)] if interaction else []
         dims, periods = {term.dim for term in series}, [term.period for term in series]
         if self.dim is not None:

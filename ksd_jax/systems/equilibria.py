@@ -9,8 +9,9 @@ from jax import Array
 from scipy import special
 from scipy.sparse import linalg
 
+from ksd_jax.fourier import Fourier
 from ksd_jax.pytree import static
-from ksd_jax.systems import grids
+from ksd_jax.systems import forces, grids
 from ksd_jax.systems.definitions import GradientFlow, KSDFlow, McKeanVlasov, System, as_system
 from ksd_jax.systems.grids import Function, Grid
 from ksd_jax.systems.laws import Histogram, Law, Uniform
@@ -48,6 +49,9 @@ class Equilibrium(Law):
 
     def draw(self, key: Array, count: int, dtype: Any) -> Array:
         return self.histogram.draw(key, count, dtype)
+
+    def bind(self, dtype: Any, sizes: tuple[int, ...]) -> Law:
+        return self.histogram
 
 
 class _Problem(NamedTuple):
@@ -211,7 +215,7 @@ def _on_grid(system: McKeanVlasov, dim: int, stable: bool) -> Equilibrium:
     beta, periodic = float(system.beta), system.period is not None
 
     def confinement(points: np.ndarray) -> np.ndarray:
-        energy = grids.values(dynamics.potential, points)  # type: ignore[arg-type]
+        energy = np.zeros(len(points)) if dynamics.potential is None else grids.values(dynamics.potential, points)
         return np.where(np.isnan(energy), np.inf, beta * np.clip(energy, -1e250, None))
 
     def pose(grid: Grid) -> _Problem:
@@ -266,6 +270,22 @@ def _on_grid(system: McKeanVlasov, dim: int, stable: bool) -> Equilibrium:
     return Equilibrium(grid, masses, histogram, float(problem.softest_mode(field)[0]), error)
 
 
+def is_homogeneous(system: System) -> bool:
+    """Whether the system is on a torus and looks the same from every point, so that the uniform law is stationary."""
+    if not isinstance(system, GradientFlow | McKeanVlasov) or system.period is None or system.potential is not None:
+        return False
+    if getattr(system, "mean_field", None) is not None:
+        return False
+    if (rest := forces.without(system.interaction, Fourier)) is None:
+        return True
+    dim = system.dimension()
+    x, y, shift = np.random.default_rng(0).random((3, 256, dim)) * system.period
+    with jax.enable_x64(True):
+        kernel = rest.bind(jax.ShapeDtypeStruct((dim,), np.float64))
+    here, there = grids.pair_values(kernel, x, y), grids.pair_values(kernel, x + shift, y + shift)
+    return bool(np.abs(here - there).max() <= 1e-9 * np.abs(here).max())
+
+
 def equilibrium(system: System, *, stable: bool = True) -> Law:
     """The stationary law of the mean-field limit, with `sample(key, num_particles)` for independent draws.
 
@@ -288,11 +308,11 @@ def equilibrium(system: System, *, stable: bool = True) -> Law:
         system.bind(dim, np.float32)  # so that an error names log_density
         system = McKeanVlasov(lambda x: -log_density(x))
     assert isinstance(system, GradientFlow | McKeanVlasov)
-    if system.period is not None and system.potential is None and getattr(system, "mean_field", None) is None:
+    if is_homogeneous(system):
         return Uniform(np.zeros(dim), system.period)
     if isinstance(system, GradientFlow):
         raise ValueError(f"A GradientFlow has no equilibrium density to start from. {_REMEDY}")
-    if system.potential is None:
+    if system.potential is None and system.period is None:
         raise ValueError(
             f"The system has no equilibrium: no potential confines it, and it is not on a torus. {_REMEDY}"
         )

@@ -1,6 +1,7 @@
 """Initial laws, from which particles are drawn independently."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import matmul
 from ksd_jax.pytree import Module, is_concrete, static
+from ksd_jax.tracing import Lifted, lift
 
 
 def _as_floats(value: Any, name: str) -> Any:
@@ -30,6 +32,10 @@ class Law(Module):
     def draw(self, key: Array, count: int, dtype: Any) -> Array:
         """`sample` for clean arguments."""
         raise NotImplementedError
+
+    def bind(self, dtype: Any, sizes: tuple[int, ...]) -> "Law":
+        """Ready the law for `jit`, to draw clouds of these sizes."""
+        return self
 
     def sample(self, key: Any, num_particles: int) -> Array:
         """Independent draws, of shape (num_particles, d)."""
@@ -129,6 +135,19 @@ class Sampler(Law):
         if points.ndim not in (1, 2) or len(points) != count:
             raise ValueError(f"initial(key, {count}) must return shape ({count}, d), got {points.shape}.")
         return points.reshape(count, -1)
+
+    def bind(self, dtype: Any, sizes: tuple[int, ...]) -> Law:
+        key = jax.random.key(0, impl="threefry2x32")
+        return _Traced({size: lift(partial(self.draw, count=size, dtype=dtype), key) for size in sizes})
+
+
+class _Traced(Law):
+    """A `Sampler`, traced for each size of cloud, with what it closes over as leaves."""
+
+    functions: dict[int, Lifted]
+
+    def draw(self, key: Array, count: int, dtype: Any) -> Array:
+        return self.functions[count](key)
 
 
 def as_law(initial: Any) -> Law:

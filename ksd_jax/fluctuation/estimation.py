@@ -1,0 +1,332 @@
+"""Measuring fluctuations over repeated runs.
+
+The runs are divided into groups of up to 16. A group shares a clock and, where mu_t is unknown, is
+measured against its own mean. That is unbiased, costs 3% in standard error against pooling all the runs,
+and keeps time linear and memory constant in their number. A batch is the groups that advance together.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.driver import Driver, Interrupted, require_memory
+from ksd_jax.fluctuation import norms
+from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes, squared_distances
+from ksd_jax.fourier import Fourier
+from ksd_jax.inputs import as_count, as_key
+from ksd_jax.kernels import Kernel, KernelLike
+from ksd_jax.pytree import Module, static
+from ksd_jax.storage import PathLike
+from ksd_jax.systems import forces, interpolation, runs
+from ksd_jax.systems.checks import check_forces
+from ksd_jax.systems.definitions import KSDFlow, System, as_system
+from ksd_jax.systems.limits import Limit, mean_field_limit
+from ksd_jax.systems.stepping import Clouds, State, Stepper, make_stepper
+from ksd_jax.systems.times import as_times
+
+_GROUP_RUNS, _GROUP_FLOATS = 16, 2**20
+_CPU_BATCH_FLOATS, _ACCELERATOR_BATCH_FLOATS = 2**17, 2**23
+_PILOT_POINTS = 4096
+_COPIES = 24  # of a cloud, held during a step
+
+
+class Meter(Module):
+    """A bound norm, and whether clouds are measured against their group's mean or against a known mu_t."""
+
+    norm: Kernel
+    pooled: bool = static()
+
+    def degree_from(self, least: int, shape: tuple[int, ...]) -> int:
+        rest, (size, count, dim) = norms.pair_terms(self.norm), shape
+        effective = count * (size // 2 if self.pooled else 1)  # the plain sum also runs over pairs of runs
+        return interpolation.degree_from(least, rest, effective, dim, separable=False) if rest else 0
+
+    def first_degree(self, points: np.ndarray, shape: tuple[int, ...]) -> int:
+        if not (self.degree_from(1, shape) and (rest := norms.pair_terms(self.norm))):
+            return 0
+        return self.degree_from(interpolation.needed_degree(rest, points, norms.TOLERANCE), shape)
+
+    def measure(self, groups: Any, sizes: np.ndarray, degree: int, time: float) -> tuple[np.ndarray, int]:
+        """The value of each of the first `sizes` runs of these groups, and the degree of interpolation that it took."""
+        while True:
+            with jax.enable_x64(True):
+                products, accurate = jax.device_get(norms.inner_products(self.norm, groups, degree, not self.pooled))
+            if accurate:
+                break
+            degree = self.degree_from(int(1.3 * degree), groups.shape[1:])
+        if not np.isfinite(products).all():
+            raise runs.SimulationError(f"The norm of a run is not finite at t = {time:.4g}: it blew up.", time)
+        values = [squared_distances(products[k, :size, :size], self.pooled) for k, size in enumerate(sizes)]
+        return groups.shape[2] * np.concatenate(values), degree
+
+
+def _bind_norm(system: System | None, norm: KernelLike | None, test_function: Any, points: np.ndarray) -> Kernel:
+    if test_function is not None and (norm is not None or not callable(test_function)):
+        raise TypeError("test_function must be a function of one point, and takes the place of norm.")
+    kernel = norms.as_norm(system, norm, points) if test_function is None else norms.Features(test_function)
+    with jax.enable_x64(True):
+        return kernel.bind(jax.ShapeDtypeStruct(points.shape[1:], np.float64))
+
+
+def _largest_group(floats_per_run: int, pooled: bool) -> int:
+    return int(np.clip(_GROUP_FLOATS // floats_per_run, 6 if pooled else 1, _GROUP_RUNS))
+
+
+def _as_num_runs(value: Any, name: str) -> int:
+    if (count := as_count(value, name)) < LEAST_RUNS:
+        raise ValueError(f"{name} must be at least {LEAST_RUNS}, got {count}: too few runs for a standard error.")
+    return count
+
+
+@partial(jax.jit, static_argnames=("size", "count"))
+def _start(stepper: Stepper, limit: Limit, key: Array, groups: Array, size: int, count: int) -> State:
+    """Each group's start and noise depend on its index alone, and so not on the batch that it is in."""
+    dtype = stepper.resolution.dtype
+
+    def start(group: Array) -> State:
+        words = jax.random.bits(jax.random.fold_in(key, group), (2, size + 1, 2), jnp.uint32)
+        keys = jax.random.wrap_key_data(words[0], impl="threefry2x32")
+        points = jax.vmap(lambda key: limit.law.draw(key, count, dtype))(keys[:-1])
+        return stepper.start(Clouds(points, points, limit.reference(keys[-1], dtype)), words[1])
+
+    return jax.vmap(start)(groups)
+
+
+@jax.jit
+def _positions(stepper: Stepper, states: State) -> tuple[Array, ...]:
+    return tuple(stepper.dynamics.wrap(cloud) for cloud in states.clouds[:2] if cloud is not None)
+
+
+class _Progress(NamedTuple):
+    """Everything that a checkpoint needs."""
+
+    states: State
+    batch: int
+    interval: int
+    degree: int
+    norm_degree: int
+    values: np.ndarray  # (2, runs, times), filled in place; only finished batches are read
+
+
+class _Experiment(NamedTuple):
+    """Everything that determines an estimate."""
+
+    stepper: Stepper
+    limit: Limit
+    meter: Meter
+    key: Array
+    times: np.ndarray
+    sizes: np.ndarray  # of the groups
+    groups_per_batch: int
+    num_particles: int
+
+    def start(self, batch: int) -> State:
+        first = batch * self.groups_per_batch
+        groups = np.minimum(np.arange(first, first + self.groups_per_batch), len(self.sizes) - 1).astype(np.uint32)
+        return _start(self.stepper, self.limit, self.key, groups, int(self.sizes[0]), self.num_particles)
+
+    def runs_before(self, batch: int) -> int:
+        return int(self.sizes[: batch * self.groups_per_batch].sum())
+
+    def finished(self, progress: _Progress) -> bool:
+        return progress.batch * self.groups_per_batch >= len(self.sizes)
+
+    def record(self, progress: _Progress) -> _Progress:
+        """Measure a batch that has reached a requested time, and turn to the next time or the next batch."""
+        states, batch, interval, _, degree, values = progress
+        sizes = self.sizes[batch * self.groups_per_batch :][: self.groups_per_batch]
+        rows = slice(self.runs_before(batch), self.runs_before(batch + 1))
+        for kind, clouds in enumerate(_positions(self.stepper, states)):
+            values[kind, rows, interval], degree = self.meter.measure(clouds, sizes, int(degree), self.times[interval])
+        if interval + 1 < len(self.times):
+            return progress._replace(states=runs.next_interval(states), interval=interval + 1, norm_degree=degree)
+        return progress._replace(states=self.start(batch + 1), batch=batch + 1, interval=0, norm_degree=degree)
+
+    def advance(self, progress: _Progress, budget: int) -> _Progress:
+        while budget > 0 and not self.finished(progress):
+            start, stop = self.times[progress.interval - 1] if progress.interval else 0.0, self.times[progress.interval]
+            states, degree, budget, done = runs.advance(
+                self.stepper, progress.degree, progress.states, start, stop, budget
+            )
+            progress = progress._replace(states=states, degree=degree)
+            if done:
+                progress, budget = self.record(progress), budget - 1
+        return progress
+
+
+def estimate(
+    system: System,
+    times: Any,
+    *,
+    key: Any,
+    num_particles: int,
+    num_runs: int,
+    initial: Any = None,
+    norm: KernelLike | None = None,
+    test_function: Callable[[Array], Any] | None = None,
+    step_size: float | None = None,
+    method: str | None = None,
+    batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Estimate:
+    """Measure E||sqrt(N)(mu_N - mu)||^2 over time, for interacting particles and for independent copies.
+
+    The copies feel the force of the mean-field limit, and share each run's start and noise. Time is
+    linear in `num_runs`, and memory does not grow with it. The relative standard error is at most about
+    sqrt(2 / num_runs).
+
+    Args:
+        system: A `McKeanVlasov`, a `GradientFlow` or a `KSDFlow`.
+        times: Sorted and not negative. Every run starts at 0.
+        key: The source of the starts and the noise.
+        num_particles: N.
+        num_runs: The number of independent runs. Error bars are reliable from about 100.
+        initial: The law of the start, such as `Normal`, or a function `(key, n)` that returns n
+            independent draws. The default is the system's `equilibrium`.
+        norm: A positive semi-definite kernel. The default is Phi for an interaction +-Phi, and k_pi
+            for `KSDFlow`.
+        test_function: A function f of one point. In place of a norm, measure N Var(mean of f).
+        step_size: The longest step. By default steps adapt, to a bias well below the standard error.
+        method: As for `simulate`.
+        batch_size: About how many runs advance at once. It changes speed and memory; the answer only
+            by rounding.
+        checkpoint: A file to save to as the runs go, and to resume from if it exists.
+        progress: Whether a long call shows a bar.
+
+    Returns:
+        An `Estimate`. Ctrl-C returns one too, of the finished runs, with `interrupted` set.
+
+    Raises:
+        SimulationError: If any run blows up. The message says when.
+
+    >>> from ksd_jax.systems import McKeanVlasov
+    >>> system = McKeanVlasov(interaction=Fourier({1: 1.0}), beta=2.0)
+    >>> result = estimate(system, [0.0, 2.0], key=jax.random.key(0), num_particles=50, num_runs=200)
+    >>> bool(result.difference[-1] < -3 * result.difference_stderr[-1])
+    True
+    """
+    system, times, key = as_system(system), as_times(times), as_key(key)
+    count, num_runs = as_count(num_particles, "num_particles"), _as_num_runs(num_runs, "num_runs")
+    limit = mean_field_limit(system, initial, count)
+    floats = count * limit.law.dim
+    with jax.enable_x64(True):
+        points = np.asarray(_pilot(jax.device_put(limit.law.bind(np.float64, (_PILOT_POINTS,)))))
+    if not np.isfinite(points).all():
+        raise ValueError("initial gave draws that are not finite.")
+    dtype = runs.working_dtype(points, jax.dtypes.canonicalize_dtype(float))
+    interaction = check_forces(system, points).interaction
+    kernel = _bind_norm(system, norm, test_function, points)
+
+    # mu_t is known exactly, for the scheme too, where symmetry or Stein's identity hides it from the norm.
+    if isinstance(system, KSDFlow):
+        blind = norm is None and test_function is None
+    else:
+        periods = (getattr(term, "period", np.nan) for _, term in kernel.terms())
+        blind = limit.is_force_free and all(np.allclose(period, system.period, 1e-6, 0) for period in periods)  # type: ignore[attr-defined]
+        blind &= forces.without(kernel, Fourier) is None
+    meter = Meter(kernel, pooled=not (limit.is_force_free and blind))
+
+    what, remedy = (
+        f"{num_runs:,} runs of {count:,} particles",
+        "Use fewer particles, runs or times, or a smaller batch.",
+    )
+    require_memory(64 * num_runs * len(times), what, remedy)
+    sizes = group_sizes(num_runs, _largest_group(floats, meter.pooled))
+    if batch_size is None:
+        batch_size = (_CPU_BATCH_FLOATS if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH_FLOATS) // floats + 1
+    batches = -(-len(sizes) // max(1, as_count(batch_size, "batch_size") // int(sizes[0])))
+    per_batch = -(-len(sizes) // batches)
+    require_memory(_COPIES * float(per_batch * (sizes[0] + 1)) * floats * dtype.itemsize, what, remedy)
+
+    with runs.precision(dtype):
+        dynamics = system.bind(points.shape[1], dtype, (count, limit.reference_size or count))
+        # The bias, resolution^2 / 4, is then a fifth of the standard error, about 1 / sqrt(runs), or less.
+        resolution = min(0.18, 0.9 * num_runs**-0.25)
+        stepper = make_stepper(dynamics, dtype, step_size, method, resolution, limit.environment)
+        experiment = _Experiment(stepper, limit.bind(dtype, count), meter, key, times, sizes, per_batch, count)
+        degree = runs.first_degree(interaction, points, count, dtype)
+        norm_degree = meter.first_degree(points, (sizes[0], count, points.shape[1]))
+        driver = Driver(("estimate", experiment), checkpoint, progress)
+        state = _Progress(experiment.start(0), 0, 0, degree, norm_degree, np.zeros((2, num_runs, len(times))))
+        done = lambda state: experiment.runs_before(state.batch)
+        options: dict[str, Any] = {"finished": experiment.finished, "count": done, "total": num_runs, "unit": "run"}
+        try:
+            state = driver.run("Estimating", experiment.advance, state, **options)
+        except Interrupted as interruption:
+            if done(state := interruption.result) < LEAST_RUNS:
+                raise KeyboardInterrupt from None
+    groups = sizes[: state.batch * per_batch] if meter.pooled else None
+    interacting, independent = state.values[:, : done(state)]
+    return Estimate(times, interacting, independent, count, groups, interrupted=done(state) < num_runs)
+
+
+@jax.jit
+def _pilot(law: Any) -> Array:
+    """Draws on which to check the system and to size its grids."""
+    return law.draw(jax.random.key(0, impl="threefry2x32"), _PILOT_POINTS, jnp.float64)
+
+
+def _as_runs(clouds: Any, name: str, num_times: int) -> np.ndarray:
+    array = np.asarray(clouds)
+    if array.ndim not in (3, 4) or array.shape[1] != num_times or array.size == 0:
+        raise ValueError(
+            f"{name} must have shape (runs, times, N, d), or (runs, times, N) on the line, with {num_times} times; "
+            f"got {array.shape}."
+        )
+    return array.reshape(*array.shape[:3], -1)
+
+
+def from_clouds(
+    clouds: Any,
+    times: Any,
+    *,
+    norm: KernelLike | None = None,
+    test_function: Callable[[Array], Any] | None = None,
+    independent: Any = None,
+) -> Estimate:
+    """`estimate`, for independent runs that another simulator produced. It needs no knowledge of mu_t.
+
+    Args:
+        clouds: Of shape (runs, times, N, d), or (runs, times, N) on the line. A `numpy.memmap` is read
+            a few runs at a time.
+        times: When the clouds were recorded.
+        norm, test_function: As for `estimate`. One of them is required.
+        independent: The baseline's clouds, of the same shape, paired run by run.
+
+    >>> draws = np.random.default_rng(0).normal(size=(1000, 1, 30))
+    >>> round(float(from_clouds(draws, [0.0], test_function=lambda x: x).interacting[0]))
+    1
+    """
+    times = as_times(times)
+    arrays = {"clouds": _as_runs(clouds, "clouds", len(times))}
+    if independent is not None:
+        arrays["independent"] = _as_runs(independent, "independent", len(times))
+    shape = num_runs, _, count, dim = arrays["clouds"].shape
+    if any(array.shape != shape for array in arrays.values()):
+        raise ValueError(f"independent must have the shape of clouds, {shape}; got {arrays['independent'].shape}.")
+    sizes = group_sizes(_as_num_runs(num_runs, "The number of runs"), _largest_group(count * dim, pooled=True))
+    starts, values = np.cumsum(sizes) - sizes, np.full((2, num_runs, len(times)), np.nan)
+
+    def group(name: str, first: int, size: int) -> np.ndarray:
+        block = np.asarray(arrays[name][np.minimum(first + np.arange(sizes[0]), first + size - 1)], float)
+        for run, time in np.argwhere(~np.isfinite(block).all(axis=(2, 3)))[:1]:
+            raise ValueError(f"Run {first + run} of {name} blew up: it is not finite at t = {times[time]:.4g}.")
+        return block
+
+    points = group("clouds", 0, sizes[0]).reshape(-1, dim)
+    meter = Meter(_bind_norm(None, norm, test_function, points), pooled=True)
+    degree = meter.first_degree(points, (sizes[0], count, dim))
+    for kind, name in enumerate(arrays):
+        for first, size in zip(starts, sizes, strict=True):
+            block = group(name, first, size)
+            for k, time in enumerate(times):
+                values[kind, first : first + size, k], degree = meter.measure(
+                    block[None, :, k], size[None], degree, time
+                )
+    return Estimate(times, values[0], values[1], count, sizes)

@@ -1,0 +1,56 @@
+"""What is checked about a system, on the host and in float64, before any step is taken."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.systems.definitions import KSDFlow, System
+from ksd_jax.systems.dynamics import Dynamics, gradients
+
+_ROWS = 8
+_DISTANCES = np.geomspace(1e-9, 1, 19)[:, None, None]
+
+
+@jax.jit
+def _probe(dynamics: Dynamics, x: Array, y: Array) -> tuple[Array, Array]:
+    """The gradients of the potential at x, and of the interaction at (x, y)."""
+    potential, interaction = dynamics.potential, dynamics.interaction
+    single = jnp.zeros_like(x) if potential is None else gradients(potential, x)
+    return single, jnp.zeros_like(x) if interaction is None else jax.vmap(jax.grad(interaction.pair))(x, y)
+
+
+def check_forces(system: System, points: np.ndarray) -> Dynamics:
+    """Refuse a force that is singular, or not periodic on a torus, near these points. Return float64 dynamics."""
+    dim, rng = points.shape[1], np.random.default_rng(0)
+    x = np.asarray(points, float)[np.linspace(0, len(points) - 1, _ROWS).astype(int)]
+    scale = max(np.std(x, axis=0).max() or 1.0, 1e-4 * np.abs(x).max())
+    offsets = scale * _DISTANCES * rng.standard_normal(x.shape)
+    with jax.enable_x64(True):
+        dynamics = system.bind(dim, np.float64)
+        period = np.zeros(dim) if dynamics.period is None else np.asarray(dynamics.period)
+        inside, shifts = period * rng.random((2, *x.shape)), period * rng.integers(1, 4, x.shape)
+        left = np.concatenate([np.broadcast_to(x, (2 * len(offsets) + 1, *x.shape)), [inside[0], inside[0] + shifts]])
+        right = np.concatenate([x + offsets, x - offsets, [x, inside[1], inside[1]]])
+        results = _probe(dynamics, left.reshape(-1, dim), right.reshape(-1, dim))
+        single, pair = map(partial(np.reshape, shape=left.shape), map(np.asarray, results))
+
+    if isinstance(system, KSDFlow) and not np.isfinite(pair[-3]).all():
+        with jax.enable_x64(True):
+            dynamics.interaction.target.check(jnp.asarray(x), "the start")  # type: ignore[union-attr]
+    if not np.isfinite(single[0]).all():
+        raise ValueError("The gradient of potential is not finite at the starting particles.")
+    with np.errstate(invalid="ignore"):
+        jumps = np.abs(pair[: len(offsets)] - pair[len(offsets) : -3]).max(axis=(1, 2))
+    if not np.isfinite(pair[-3]).all() or not jumps[0] <= 0.05 * np.nanmax(jumps):
+        raise ValueError(
+            "The interaction's force is singular at zero distance: it is infinite, undefined or discontinuous where "
+            "two particles meet, and every particle meets itself. Write the kernel in terms of the squared "
+            "distance r2 = jnp.sum((x - y)**2), and replace a distance by jnp.sqrt(r2 + epsilon**2)."
+        )
+    for name, (here, there) in (("potential", single[-2:]), ("interaction", pair[-2:])):
+        if dynamics.period is not None and not np.abs(here - there).max() <= 1e-4 * np.abs(here).max():
+            raise ValueError(f"The system is on a torus of period {period.tolist()}, but its {name} is not periodic.")
+    return dynamics

@@ -1,0 +1,59 @@
+"""The mean-field limit mu_t, as far as the independent baseline needs it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ksd_jax.pytree import Module, is_concrete, static
+from ksd_jax.systems.definitions import KSDFlow, System
+from ksd_jax.systems.equilibria import Equilibrium, equilibrium, is_homogeneous
+from ksd_jax.systems.laws import Law, Uniform, as_law
+
+_LEAST_REFERENCE = 512
+_NEGLIGIBLE_MASS = 1e-7
+
+
+class Limit(Module):
+    """mu_0, and one of three sources for the force of mu_t.
+
+    Attributes:
+        environment: Nodes and weights, if mu_t is stationary and known on a grid.
+        reference_size: If not 0, mu_t is simulated, by an interacting cloud of this size.
+        is_force_free: Whether mu_t is stationary and exerts no pair force, at every N and step size.
+    """
+
+    law: Law
+    environment: tuple[np.ndarray, np.ndarray] | None = None
+    reference_size: int = static(default=0)
+    is_force_free: bool = static(default=False)
+
+    def bind(self, dtype: Any, *counts: int) -> "Limit":
+        """Ready it for `jit`, to draw reference clouds and clouds of these sizes."""
+        sizes = tuple(filter(None, (*counts, self.reference_size)))
+        return jax.device_put(self.replace(law=self.law.bind(dtype, sizes), environment=None))
+
+    def reference(self, key: Array, dtype: Any) -> Array | None:
+        return self.law.draw(key, self.reference_size, dtype)[None] if self.reference_size else None
+
+
+def _fills_torus(law: Law, period: Any) -> bool:
+    return isinstance(law, Uniform) and is_concrete(law, period) and np.allclose(law.upper - law.lower, period, 1e-6, 0)
+
+
+def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
+    """The limit that starts from `initial`, or from the equilibrium if that is None."""
+    law = equilibrium(system) if initial is None else as_law(initial)
+    if isinstance(system, KSDFlow):
+        if initial is None:
+            return Limit(law, is_force_free=True)
+    elif is_homogeneous(system) and _fills_torus(law, system.period):  # type: ignore[attr-defined]
+        return Limit(law, is_force_free=True)
+    elif system.interaction is None and getattr(system, "mean_field", None) is None:  # type: ignore[attr-defined]
+        return Limit(law)
+    if initial is None and isinstance(law, Equilibrium):
+        order = np.argsort(law.weights)
+        kept = np.sort(order[np.cumsum(law.weights[order]) > _NEGLIGIBLE_MASS])
+        return Limit(law, (law.nodes[kept], law.weights[kept] / law.weights[kept].sum()))
+    return Limit(law, reference_size=max(2 * num_particles, _LEAST_REFERENCE))

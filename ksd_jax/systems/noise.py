@@ -1,0 +1,38 @@
+"""Counter-based normal draws: the noise of a step depends only on the seed, the step and the particle.
+
+This is JAX's own generator, Threefry-2x32, written out. On CPU `jax.random` runs its rounds as a loop
+over whole arrays, which alone would take longer than the rest of a step on the torus.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.fourier import cos_sin
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def threefry(seed: Array, left: Any, right: Any) -> tuple[Array, Array]:
+    """Encrypt two uint32 counters under a seed of shape (2,). Reference: Salmon et al. (2011)."""
+    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
+    left, right = left + keys[0], right + keys[1]
+    for block in range(1, 6):
+        for bits in _ROTATIONS[1 - block % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + keys[block % 3], right + (keys[(block + 1) % 3] + np.uint32(block))
+    return left, right
+
+
+def normal(seed: Array, step: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard normal draws by the Box-Muller transform. Both precisions give the same ones, to rounding."""
+
+    def uniform(bits: Array) -> Array:
+        return (lax.bitcast_convert_type(bits >> 1, jnp.int32).astype(dtype) + 0.5) * 2.0**-31
+
+    radius, angle = map(uniform, threefry(seed, lax.iota(jnp.uint32, math.prod(shape)), step))
+    return (jnp.sqrt(-2 * jnp.log(radius)) * cos_sin(angle)[0]).reshape(shape)
