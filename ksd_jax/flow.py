@@ -35,7 +35,7 @@ class Objective(Module):
         return jax.value_and_grad(self.loss)(points, kernel, score_scale)
 
     def default_kernel(self, length_scale: Array) -> Kernel:
-        return kernels.IMQ(length_scale)
+        return kernels.Matched(kernels.IMQ(length_scale).terms())
 
     def explain_non_finite(self, points: Array) -> Exception:
         """Why the loss or its gradient is not finite at the start."""

@@ -127,6 +127,19 @@ class Sum(Kernel):
         return Sum(tuple((jnp.asarray(c, point.dtype), kernel.bind(point)) for c, kernel in self.parts))
 
 
+class Matched(Sum):
+    """A kernel known to be about as wide as the cloud, so that no exact path is compiled beside it."""
+
+    def sharpness(self) -> None:
+        return None
+
+    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
+        return ((1.0, self),)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return Kernel.bind(self, point)
+
+
 def _centred(x: Array, y: Array) -> tuple[Array, Array]:
     """Shift two tiles together, so that an offset does not swamp their differences."""
     centre = lax.stop_gradient(jnp.mean(x, axis=0))

@@ -145,6 +145,8 @@ def scalar_valued(function: Callable[..., Any], name: str) -> Callable[..., jax.
                 "and with jnp.where in place of an `if` on its argument."
             ) from error
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            if "Indexer must have integer" in str(error):
+                raise TypeError(f"{name} uses its argument as an index. Sum discrete parameters out.") from error
             shapes = ", ".join(str(jax.tree.map(jnp.shape, arg)) for arg in args)
             raise ValueError(
                 f"{name} failed on input of shape {shapes}: {type(error).__name__}: {error}\n"

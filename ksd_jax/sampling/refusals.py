@@ -1,0 +1,127 @@
+"""Targets that cannot be sampled, each recognised and named."""
+
+import numpy as np
+
+from ksd_jax.sampling.density import Density, Refusal
+from ksd_jax.sampling.frames import Frame
+
+_LARGEST = 1e30  # of a position, or of a rise in log-density
+_FAR = 1e12  # standard deviations
+_WIDEST = 1e18  # of a standard deviation
+_MOST_ELONGATED = 1e10  # of a marginal over a conditional standard deviation
+
+
+def leading(names: list[str], sizes: np.ndarray) -> str:
+    """The names of up to three parameters whose sizes are near the largest."""
+    sizes = np.nan_to_num(np.abs(sizes), nan=np.inf)
+    order = np.argsort(-sizes, kind="stable")
+    chosen = [names[j] for j in order if sizes[j] >= sizes[order[0]] / 30]
+    return ", ".join(chosen[:3]) + (f" and {len(chosen) - 3} more" if len(chosen) > 3 else "")
+
+
+def nan_score(density: Density, point: np.ndarray, points: np.ndarray) -> Refusal:
+    """The log-density is finite at `point`, and its score is not."""
+    faulty = ~np.isfinite(density.raw(point)[1])
+    return Refusal(
+        f"The score is NaN or infinite for {leading(density.names, faulty * 1.0)} where log_density is finite and "
+        "has mass. The usual cause is a sqrt, log or power of a negative number in the branch that a jnp.where "
+        "discards. Give that branch a safe input.",
+        points,
+    )
+
+
+def usable_start(density: Density, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A point beside the start with a finite score. The start itself often sits on a cusp or a saddle."""
+    value = density.raw(start)[0]
+    if not np.isfinite(value):
+        raise ValueError(
+            f"log_density is not finite at initial_position: it is {value}. Check the data for NaN. If a parameter "
+            "is constrained, start inside its range and declare that range with `bounds=(lower, upper)`."
+        )
+    size = 1e-7 * np.maximum(np.abs(start), 1e-3)
+    nudges = size * np.vstack([np.ones_like(start), -np.ones_like(start), rng.standard_normal((14, len(start)))])
+    values, scores = density.raw(start + nudges)
+    usable = np.isfinite(values) & np.isfinite(scores).all(axis=1)
+    if usable.any():
+        row = np.flatnonzero(usable)[-1]
+        _refuse_steps(density, start + nudges[row], values[row], np.flatnonzero(scores[row] == 0))
+        return start + nudges[row]
+    if np.isfinite(values).any():
+        raise nan_score(density, start + nudges[np.argmax(np.isfinite(values))], start)
+    isolated = ~np.isfinite(density.raw(start + np.multiply.outer([1, -1], np.diag(size)))[0]).any(axis=0)
+    raise Refusal(
+        f"log_density is finite at initial_position but not beside it, along {leading(density.names, isolated * 1.0)}. "
+        "A discrete parameter must be summed out, and an equality constraint solved for. If the start is in a corner "
+        "of the support, declare it with `bounds=(lower, upper)`.",
+        start,
+    )
+
+
+def _refuse_steps(density: Density, point: np.ndarray, value: float, coordinates: np.ndarray) -> None:
+    """Refuse a coordinate along which the density changes while its score stays zero."""
+    offsets = np.outer([1, -1], [0.1, 0.6, 1.1, 2.3, 5.7]).ravel()
+    for j in coordinates[:64]:
+        values, scores = density(point + np.outer(offsets, np.arange(len(point)) == j))
+        if not scores[:, j].any() and np.any(np.isfinite(values) & (values != value)):
+            raise Refusal(
+                f"log_density changes with {density.names[j]}, but its score there is zero: the parameter is discrete "
+                "(rounded, cast to an integer or only compared), or its gradient is stopped. Sum it out of the model.",
+                point,
+            )
+
+
+def check_bounded(density: Density, start: np.ndarray, point: np.ndarray, rise: float) -> None:
+    """Refuse if climbing from `start` to `point` has run off to infinity."""
+    if np.abs(point).max() > _LARGEST or rise > _LARGEST:
+        raise Refusal(
+            f"log_density is unbounded: it keeps rising along {leading(density.names, point - start)}. The usual cause "
+            "is a negative log-density (a loss or a potential) passed by mistake: flip its sign. Otherwise add a "
+            "proper prior, or declare a missing limit with `bounds=(lower, upper)`.",
+            start,
+        )
+
+
+def _axes(dim: int) -> np.ndarray:
+    """Unit vectors both ways along the axes, or along evenly spaced ones if there are very many."""
+    axes = np.arange(dim) == np.arange(0, dim, 1 + dim // 512)[:, None]
+    return np.vstack([axes, -1.0 * axes])
+
+
+def check_axes(density: Density, start: np.ndarray) -> None:
+    """Look along each axis for a density that explodes, where a climb the other way met only overflow."""
+    points = start + np.vstack([distance * _axes(len(start)) for distance in (50, 150)])
+    values = density(points)[0]
+    highest = points[np.argmax(values)]
+    if density.is_smooth_at(highest[None], 1e-5 * (highest - start)):
+        check_bounded(density, start, highest, values.max() - max(float(density(start)[0]), 0))
+
+
+def degeneracy(frame: Frame) -> np.ndarray:
+    """Above one for each coordinate along which a frame is too long, alone or in combination with others."""
+    elongation = frame.sds * np.linalg.norm(frame.inverse, axis=1).ravel()
+    return np.nan_to_num(np.maximum(frame.sds / _WIDEST, elongation / _MOST_ELONGATED), nan=np.inf)
+
+
+def check_proper(density: Density, frame: Frame, points: np.ndarray) -> None:
+    """Refuse a frame that has grown without limit."""
+    if (excess := degeneracy(frame)).max() > 1:
+        raise _flat(density, excess, points)
+
+
+def check_tails(density: Density, frame: Frame, points: np.ndarray, values: np.ndarray) -> None:
+    """Refuse a density that falls more slowly than 1 / distance, along an axis or beyond an outlying point."""
+    outliers = np.argsort(-np.linalg.norm(frame.whiten(points), axis=1))[:16]
+    directions = np.vstack([_axes(len(frame.mean)) * frame.sds, points[outliers] - frame.mean])
+    best = np.argmax(values)
+    falls = values[best] - density(points[best] + np.multiply.outer([_FAR / 7, _FAR], directions))[0].min(axis=0)
+    if falls.min() < 0.9 * np.log(_FAR):
+        raise _flat(density, directions[np.argmax(falls < 0.9 * np.log(_FAR))] / frame.sds, points)
+
+
+def _flat(density: Density, direction: np.ndarray, points: np.ndarray) -> Refusal:
+    return Refusal(
+        f"The target is flat along {leading(density.names, direction)}, or falls off too slowly to have finite mass. "
+        "If a parameter is unused or the data do not identify it, remove it, give it a proper prior, or limit it with "
+        "`bounds=(lower, upper)`. Check also that log_density is not a negative log-density.",
+        points,
+    )
