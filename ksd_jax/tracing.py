@@ -6,11 +6,12 @@ recompiles though nothing changed, and a function whose captured data did change
 one executable, new data is only a new argument, and captured tracers can be differentiated.
 """
 
+import contextlib
 import hashlib
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -56,10 +57,12 @@ def _describe_equations(jaxpr: core.Jaxpr) -> Hashable:
     return inputs, body, name(jaxpr.outvars)
 
 
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from _equations(inner)
+def _walk(equations: list[core.JaxprEqn], repeats: int = 1) -> Iterator[tuple[core.JaxprEqn, int]]:
+    """Equations at every depth, each with the number of times that the scans around it run it."""
+    for equation in equations:
+        yield equation, repeats
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _walk(inner.eqns, repeats * equation.params.get("length", 1))
 
 
 class Program:
@@ -67,7 +70,7 @@ class Program:
 
     def __init__(self, jaxpr: core.Jaxpr, output: jax.tree_util.PyTreeDef, num_captured: int) -> None:
         self.jaxpr, self.output, self._num_captured = jaxpr, output, num_captured
-        self._description = (_describe_equations(jaxpr), output)
+        self._description = (_describe_equations(jaxpr), output, num_captured)
         self._hash = hash(self._description)
 
     def __hash__(self) -> int:
@@ -84,19 +87,33 @@ class Program:
     @cached_property
     def equations(self) -> list[core.JaxprEqn]:
         """Every equation, those of inner jaxprs included."""
-        return list(_equations(self.jaxpr))
+        return [equation for equation, _ in _walk(self.jaxpr.eqns)]
 
     @cached_property
-    def footprint(self) -> int:
-        """The size of the largest value that depends on the arguments: what `vmap` multiplies."""
-        varying, largest = set(self.jaxpr.invars[self._num_captured :]), 1
+    def _sizes(self) -> list[tuple[int, int]]:
+        """The size of each value that depends on the arguments, and how often it is computed."""
+        varying, sizes = set(self.jaxpr.invars[self._num_captured :]), [(1, 1)]
         for equation in self.jaxpr.eqns:
             if any(atom in varying for atom in equation.invars if not isinstance(atom, core.Literal)):
                 varying.update(equation.outvars)
-                inner = [e for jaxpr in core.jaxprs_in_params(equation.params) for e in _equations(jaxpr)]
-                outputs = [variable.aval for e in (equation, *inner) for variable in e.outvars]
-                largest = max([largest, *(math.prod(getattr(aval, "shape", ())) for aval in outputs)])
-        return largest
+                sizes += [(math.prod(getattr(v.aval, "shape", ())), n) for e, n in _walk([equation]) for v in e.outvars]
+        return sizes
+
+    @property
+    def footprint(self) -> int:
+        """The floats in the largest intermediate value: the memory that `vmap` multiplies."""
+        return max(size for size, _ in self._sizes)
+
+    @property
+    def work(self) -> int:
+        """The floats that one call computes: a measure of its time that is the same on every machine."""
+        return sum(size * repeats for size, repeats in self._sizes)
+
+
+@lru_cache(maxsize=256)
+def _interned(program: Program) -> Program:
+    """The first of equal programs, so that `jit` recognises it by identity and not by a long comparison."""
+    return program
 
 
 class Lifted(Module):
@@ -110,9 +127,20 @@ class Lifted(Module):
         return jax.tree.unflatten(self.program.output, outputs)
 
 
+@contextlib.contextmanager
+def _checked_indices() -> Iterator[None]:
+    """Make `x[2]` an error on two coordinates. JAX would quietly read `x[1]`, and so change the model."""
+    previous = jax.config.values["jax_check_static_indices"]
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_check_static_indices", previous)
+
+
 def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
     """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), _checked_indices():
         # The lambda is new each time, which keeps JAX from answering out of its own tracing cache.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
@@ -120,7 +148,7 @@ def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
     captured = tuple(
         jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c for c in closed.consts
     )
-    return Lifted(captured, Program(jaxpr, jax.tree.structure(shapes), len(captured)))
+    return Lifted(captured, _interned(Program(jaxpr, jax.tree.structure(shapes), len(captured))))
 
 
 _NOT_TRACEABLE = (

@@ -12,7 +12,7 @@ from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.target import LogDensity, Target, as_target, evaluate
 from ksd_jax.tracing import lift, scalar_valued
 
-_BATCH_FLOATS = 2**16
+_BATCH_WORK = 2**19  # about what the dispatch of a call costs
 
 
 class Refusal(Exception):
@@ -57,8 +57,8 @@ class Density:
 
     def __init__(self, target: Target) -> None:
         self.target, self.names = target, target.layout.names
-        self.cost = target.value_and_score.program.footprint
-        self._batch = int(np.clip(_BATCH_FLOATS // self.cost, 16, 512))
+        self.cost = target.value_and_score.program.work
+        self._batch = int(np.clip(_BATCH_WORK // self.cost, 16, 512))
 
     def raw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Log-densities and scores of points with any leading axes."""

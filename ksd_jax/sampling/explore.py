@@ -1,5 +1,6 @@
 """Stage 1: find the modes, and a Gaussian frame for each."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ksd_jax.sampling.frames import Frame, Mixture, matrix_power, transform
 
 _STEP_LENGTHS = 2.0 ** np.array([0, 1, 2, 4, 6, 9, -1, -2, -3, -4, -6, -8, -11, -14, -18, -24])
 _SCOUT_STEPS, _SCOUT_STRIDE = 48, 0.25  # a stride is this share of the distance to the nearest mode
+_SCOUT_WORK = 2**22  # for one stride of all the scouts
 _SCOUT_RANGE = 10.0, 300.0  # in standard deviations for each coordinate
 _HOME = 2.0  # a scout this close to a known mode has found nothing new
 _NEGLIGIBLE = 25.0  # in log-mass below the heaviest mode
@@ -23,6 +25,10 @@ class Mode(NamedTuple):
     log_mass: float
     log_volume: float  # of the frame at the peak
     converged: bool
+
+    def distance(self, points: np.ndarray) -> np.ndarray:
+        """From the peak, in standard deviations."""
+        return np.linalg.norm(transform(self.frame.inverse, points - self.peak), axis=-1)
 
 
 def _curvature(density: Density, frame: Frame, height: float) -> tuple[np.ndarray, np.ndarray, float]:
@@ -51,10 +57,11 @@ def _log_mass(density: Density, frame: Frame, quadratic: float) -> float:
     return max(quadratic, np.logaddexp.reduce(values) - np.log(len(z))) + frame.log_volume + dim / 2
 
 
-def climb(density: Density, frame: Frame, max_steps: int = 100) -> Mode:
+def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[Mode] = ()) -> Mode:
     """Newton's method from `frame.mean`, in coordinates that it whitens as it goes.
 
-    Of the frames on the way it keeps the one with the most mass under it, as Pathfinder does.
+    Of the frames on the way it keeps the one with the most mass under it, as Pathfinder does. It gives up
+    on nearing a `known` mode.
     """
     start, size = frame.mean, frame.scale.shape[-1]
     height, score = density(start)
@@ -62,7 +69,7 @@ def climb(density: Density, frame: Frame, max_steps: int = 100) -> Mode:
     for _ in range(max_steps):
         curvature, finite, drop = _curvature(density, frame, float(height))
         mass = _log_mass(density, frame, float(height) - drop)
-        if mass >= best_mass:
+        if mass >= best_mass and np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.mean))):
             best, best_mass = frame, mass
         # Axis by axis first: `eigh` would lose the small curvatures beside a huge one.
         diagonal = np.where(finite, np.abs(np.diagonal(curvature, axis1=1, axis2=2)), 100)
@@ -87,7 +94,8 @@ def climb(density: Density, frame: Frame, max_steps: int = 100) -> Mode:
         refusals.check_bounded(density, start, frame.mean, height - max(first_height, 0))
         converged = bool(rise < 1e-2 and settled)
         # A frame degenerates on a plateau, where the best one does too, and down the neck of a funnel.
-        if converged or (rise < 1e-2 and refusals.degeneracy(frame).max() > 1e3):
+        degenerate = rise < 1e-2 and refusals.degeneracy(frame).max() > 1e3
+        if converged or degenerate or any(m.distance(frame.mean) < 0.5 and height <= m.height for m in known):
             break
     return Mode(frame.mean, float(height), best, float(best_mass), frame.log_volume, converged)
 
@@ -95,7 +103,7 @@ def climb(density: Density, frame: Frame, max_steps: int = 100) -> Mode:
 def _scout_starts(density: Density, frame: Frame, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Far points all around a mode, as many as the density's cost allows, and some around the user's start."""
     dim = len(start)
-    count = int(np.clip(2**17 // max(density.cost, 4 * dim), 64, 4096))
+    count = int(np.clip(_SCOUT_WORK // (density.cost + 100 * dim), 64, 4096))
     # Symmetries put modes along an axis, along the diagonal, or opposite the origin.
     axes = np.arange(dim) == rng.permutation(dim)[: count // 8, None]
     special = frame.whiten(frame.mean + np.vstack([axes * frame.sds, frame.sds, frame.mean]))
@@ -112,7 +120,7 @@ def _scout(density: Density, points: np.ndarray, frame: Frame, modes: list[Mode]
     values, scores = density(points)
     rates = np.full(len(points), 1e300)
     for _ in range(_SCOUT_STEPS):
-        distances = np.min([np.linalg.norm(m.frame.whiten(points - m.peak + m.frame.mean), axis=1) for m in modes], 0)
+        distances = np.min([mode.distance(points) for mode in modes], axis=0)
         away = distances > _HOME
         if not away.any():
             break
@@ -177,7 +185,7 @@ def explore(density: Density, start: np.ndarray, rng: np.random.Generator) -> Mi
             if len(points) == 0:
                 break
             highest = np.argmax(values)
-            found = climb(density, base.frame._replace(mean=points[highest]))
+            found = climb(density, base.frame._replace(mean=points[highest]), known=modes)
             points, values = np.delete(points, highest, axis=0), np.delete(values, highest)
             peak, height = found.peak[None], np.array([found.height])
             distinct = found.converged and all(_beyond_a_valley(density, peak, height, m)[0] for m in modes)

@@ -49,6 +49,11 @@ class Frame(NamedTuple):
     def sds(self) -> np.ndarray:
         return np.linalg.norm(self.scale, axis=2).ravel()
 
+    @property
+    def conditional_sds(self) -> np.ndarray:
+        """Of each coordinate given all the others."""
+        return 1 / np.linalg.norm(self.inverse, axis=1).ravel()
+
     def stretched(self, factor: np.ndarray) -> "Frame":
         """Compose the scale with blocks that act on z. Triangular form keeps similar frames aligned."""
         upper: Any = np.linalg.qr((self.scale @ factor).mT, mode="r")

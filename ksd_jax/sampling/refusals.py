@@ -98,7 +98,7 @@ def check_axes(density: Density, start: np.ndarray) -> None:
 
 def degeneracy(frame: Frame) -> np.ndarray:
     """Above one for each coordinate along which a frame is too long, alone or in combination with others."""
-    elongation = frame.sds * np.linalg.norm(frame.inverse, axis=1).ravel()
+    elongation = frame.sds / frame.conditional_sds
     return np.nan_to_num(np.maximum(frame.sds / _WIDEST, elongation / _MOST_ELONGATED), nan=np.inf)
 
 

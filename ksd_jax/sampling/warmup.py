@@ -19,6 +19,7 @@ _MIXED = 4.0  # effective draws for each chain, on every coordinate
 _PRECISE = 40.0  # the same for the moments, after control variates: 10,000 draws in all for 256 chains
 _ACCURACY = 0.8  # the mean acceptance probability that step sizes aim at
 _WALL_RATE = 0.6  # the share of trajectories that may end outside the support before they are shortened
+_EARLY = 64  # the longest block that still counts as the start
 _MAX_LEAPFROGS = 256  # in a trajectory
 _PRECISION_BUDGET, _MIXING_BUDGET = 25_000, 150_000  # in leapfrog steps, after which each goal is given up
 _TRANSITION_COST = 6  # in the same unit
@@ -72,8 +73,8 @@ def step(density: Density, bounds: Bounds, state: Ensemble, rng: np.random.Gener
 
     # With hundreds of chains behind each average, adapting to the end biases no single chain measurably.
     count, free = len(state.step_sizes), ~outcome.hit_wall
-    gaps = np.bincount(chains.modes, (outcome.accuracy - _ACCURACY) * free, count)
-    gaps = gaps / (np.bincount(chains.modes, free, count) + 8)
+    surplus = np.bincount(chains.modes, (outcome.accuracy - _ACCURACY) * free, count)
+    gaps = surplus / (np.bincount(chains.modes, free, count) + 8)
     step_sizes = np.minimum(state.step_sizes * np.exp(2 * gaps / (1 + state.position / 8)), duration)
     caution = min(1.0, state.caution * np.exp((_WALL_RATE - outcome.hit_wall.mean()) / (1 + state.position / 8)))
     wall_hits = state.wall_hits + np.abs(np.sum(np.sign(outcome.displacement[~free]), axis=0)) + (~free).any() * 1e-9
@@ -104,14 +105,24 @@ def _refit(density: Density, state: Ensemble) -> tuple[Mixture, float]:
     return Mixture.of(frames, state.mixture.log_weights), width
 
 
-def _rescue(chains: Chains, draws: Chains, rng: np.random.Generator) -> Chains:
-    """Replace chains that spent the whole block far below all the others in their mode."""
+def _rescue(state: Ensemble, rng: np.random.Generator) -> Chains:
+    """Replace chains that spent the block far below the others in their mode, or early on, all but frozen.
+
+    A start deep in the neck of a funnel would hold up the rest. Later blocks keep their slow chains,
+    since a region that traps them and has real mass must fail the test of mixing.
+    """
+    chains, draws = state.chains, state.draws
     source = np.arange(len(chains.values))
-    for mode in np.unique(chains.modes):
-        here = np.flatnonzero(chains.modes == mode)
+    for mode, frame in enumerate(state.mixture.frames):
+        if len(here := np.flatnonzero(chains.modes == mode)) == 0:
+            continue
         low, high = np.quantile(chains.values[here], [0.25, 0.75])
         stranded = draws.values[:, here].max(axis=0) < low - 4 * (high - low) - 10
-        source[here[stranded]] = rng.choice(here[~stranded], stranded.sum())
+        if 8 <= state.length <= _EARLY:
+            travel = frame.whiten(draws.points[:, here]).var(axis=0).sum(axis=-1)
+            stranded |= travel < 0.01 * np.quantile(travel, 0.75)
+        if not stranded.all():
+            source[here[stranded]] = rng.choice(here[~stranded], stranded.sum())
     return Chains(*(array[source] for array in chains))
 
 
@@ -144,7 +155,7 @@ def _judge(density: Density, bounds: Bounds, state: Ensemble, rng: np.random.Gen
     if growth < 1:
         raise _failure(density, state, mixing, violation)
     if state.length >= 4:
-        chains = _rescue(chains, state.draws, rng)
+        chains = _rescue(state, rng)
     length = int(np.ceil(state.length * growth))
     return state._replace(
         chains=chains, draws=_no_draws(chains), wall_hits=0 * state.wall_hits, length=length, position=0
