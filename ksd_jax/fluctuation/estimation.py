@@ -20,9 +20,9 @@ from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes, squ
 from ksd_jax.fourier import Fourier
 from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import Kernel, KernelLike
-from ksd_jax.pytree import Module, static
+from ksd_jax.pytree import Module, is_concrete, static
 from ksd_jax.storage import PathLike
-from ksd_jax.systems import forces, interpolation, runs
+from ksd_jax.systems import forces, interpolation, noise, runs
 from ksd_jax.systems.checks import check_forces
 from ksd_jax.systems.definitions import KSDFlow, System, as_system
 from ksd_jax.systems.limits import Limit, mean_field_limit
@@ -83,18 +83,17 @@ def _as_num_runs(value: Any, name: str) -> int:
     return count
 
 
-@partial(jax.jit, static_argnames=("size", "count"))
-def _start(stepper: Stepper, limit: Limit, key: Array, groups: Array, size: int, count: int) -> State:
-    """Each group's start and noise depend on its index alone, and so not on the batch that it is in."""
+@partial(jax.jit, static_argnames="count")
+def _start(stepper: Stepper, limit: Limit, seeds: Array, count: int) -> State:
+    """Groups from seeds of shape (groups, 2, runs + 1, 2): for the start and the noise, of each run and the reference."""
     dtype = stepper.resolution.dtype
 
-    def start(group: Array) -> State:
-        words = jax.random.bits(jax.random.fold_in(key, group), (2, size + 1, 2), jnp.uint32)
-        keys = jax.random.wrap_key_data(words[0], impl="threefry2x32")
+    def start(seeds: Array) -> State:
+        keys = noise.as_key(seeds[0])
         points = jax.vmap(lambda key: limit.law.draw(key, count, dtype))(keys[:-1])
-        return stepper.start(Clouds(points, points, limit.reference(keys[-1], dtype)), words[1])
+        return stepper.start(Clouds(points, points, limit.reference(keys[-1], dtype)), seeds[1])
 
-    return jax.vmap(start)(groups)
+    return jax.vmap(start)(seeds)
 
 
 @jax.jit
@@ -119,16 +118,19 @@ class _Experiment(NamedTuple):
     stepper: Stepper
     limit: Limit
     meter: Meter
-    key: Array
+    entropy: list[int]  # the words of the key
     times: np.ndarray
     sizes: np.ndarray  # of the groups
     groups_per_batch: int
     num_particles: int
 
     def start(self, batch: int) -> State:
-        first = batch * self.groups_per_batch
-        groups = np.minimum(np.arange(first, first + self.groups_per_batch), len(self.sizes) - 1).astype(np.uint32)
-        return _start(self.stepper, self.limit, self.key, groups, int(self.sizes[0]), self.num_particles)
+        """A group's seeds depend on the key and its index alone, and so not on the batch that it is in."""
+        groups = np.minimum(batch * self.groups_per_batch + np.arange(self.groups_per_batch), len(self.sizes) - 1)
+        shape = (2, self.sizes[0] + 1, 2)
+        sequences = (np.random.SeedSequence(self.entropy, spawn_key=(group,)) for group in groups.tolist())
+        seeds = np.stack([sequence.generate_state(np.prod(shape)).reshape(shape) for sequence in sequences])
+        return _start(self.stepper, self.limit, seeds, self.num_particles)
 
     def runs_before(self, batch: int) -> int:
         return int(self.sizes[: batch * self.groups_per_batch].sum())
@@ -211,7 +213,10 @@ def estimate(
     >>> bool(result.difference[-1] < -3 * result.difference_stderr[-1])
     True
     """
-    system, times, key = as_system(system), as_times(times), as_key(key)
+    system, times = as_system(system), as_times(times)
+    if not is_concrete(system, times, key := as_key(key)):
+        raise TypeError("estimate runs a loop on the host. Under jit or vmap, use systems.simulate_coupled.")
+    entropy = np.asarray(jax.random.key_data(key)).tolist()
     count, num_runs = as_count(num_particles, "num_particles"), _as_num_runs(num_runs, "num_runs")
     limit = mean_field_limit(system, initial, count)
     floats = count * limit.law.dim
@@ -249,7 +254,7 @@ def estimate(
         # The bias, resolution^2 / 4, is then a fifth of the standard error, about 1 / sqrt(runs), or less.
         resolution = min(0.18, 0.9 * num_runs**-0.25)
         stepper = make_stepper(dynamics, dtype, step_size, method, resolution, limit.environment)
-        experiment = _Experiment(stepper, limit.bind(dtype, count), meter, key, times, sizes, per_batch, count)
+        experiment = _Experiment(stepper, limit.bind(dtype, count), meter, entropy, times, sizes, per_batch, count)
         degree = runs.first_degree(interaction, points, count, dtype)
         norm_degree = meter.first_degree(points, (sizes[0], count, points.shape[1]))
         driver = Driver(("estimate", experiment), checkpoint, progress)
@@ -269,7 +274,7 @@ def estimate(
 @jax.jit
 def _pilot(law: Any) -> Array:
     """Draws on which to check the system and to size its grids."""
-    return law.draw(jax.random.key(0, impl="threefry2x32"), _PILOT_POINTS, jnp.float64)
+    return law.draw(noise.as_key(jnp.zeros(2, jnp.uint32)), _PILOT_POINTS, jnp.float64)
 
 
 def _as_runs(clouds: Any, name: str, num_times: int) -> np.ndarray:

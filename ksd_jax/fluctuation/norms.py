@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ksd_jax import pairwise
 from ksd_jax.fourier import Fourier
 from ksd_jax.kernels import Kernel, KernelLike, Linear, matmul
 from ksd_jax.pytree import static
-from ksd_jax.systems import forces, grids, interpolation
+from ksd_jax.systems import forces, grids, interpolation, sums
 from ksd_jax.systems.definitions import System, as_interaction
 from ksd_jax.tracing import Lifted, lift
 
@@ -37,7 +36,7 @@ class _TracedFeatures(Kernel):
     def means(self, cloud: Array) -> Array:
         share = lambda x, weights: matmul(weights, jax.vmap(self.function)(x))
         limit = max(1, _BLOCK_FLOATS // self.function.program.footprint)
-        return interpolation.sum_blocks(share, cloud, forces.equal_weights(cloud), limit)
+        return sums.sum_blocks(share, cloud, sums.equal_weights(cloud), limit)
 
 
 def _spectrum(kernel: Kernel, points: np.ndarray) -> tuple[float, float]:
@@ -93,10 +92,9 @@ def pair_terms(norm: Kernel) -> Kernel | None:
 
 
 def _plain_products(kernel: Kernel, clouds: Array, diagonal: bool) -> Array:
-    count, weights = len(clouds), forces.equal_weights(clouds[0])
-    pairs = forces.as_pairs(kernel, clouds.shape[-1])
+    count, weights = len(clouds), sums.equal_weights(clouds[0])
     rows, columns = np.diag_indices(count) if diagonal else np.triu_indices(count)
-    product = lambda index: jnp.mean(pairwise.matvec(pairs, clouds[index[0]], clouds[index[1]], weights))
+    product = lambda index: jnp.mean(sums.matvec(kernel, clouds[index[0]], clouds[index[1]], weights))
     products = lax.map(product, (rows, columns))
     return jnp.zeros((count, count), clouds.dtype).at[rows, columns].set(products).at[columns, rows].set(products)
 
@@ -112,7 +110,7 @@ def inner_products(norm: Kernel, groups: Array, degree: int, diagonal: bool) -> 
 
     def group(clouds: Array) -> tuple[Array, Array]:
         clouds = clouds.astype(jnp.float64)
-        total, accurate, weights = jnp.zeros((len(clouds),) * 2), jnp.bool_(True), forces.equal_weights(clouds[0])
+        total, accurate, weights = jnp.zeros((len(clouds),) * 2), jnp.bool_(True), sums.equal_weights(clouds[0])
         for factor, term in norm.terms():
             if isinstance(term, Fourier):
                 moments = lax.map(partial(forces.fourier_moments, term, weights=weights), clouds)

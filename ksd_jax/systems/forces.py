@@ -7,7 +7,7 @@ from ksd_jax import pairwise
 from ksd_jax.fourier import Fourier
 from ksd_jax.kernels import Kernel, Sum, matmul
 from ksd_jax.systems import interpolation
-from ksd_jax.systems.interpolation import Exact, sum_blocks
+from ksd_jax.systems.sums import equal_weights, gradient_sums, sum_blocks
 
 _BLOCK_FLOATS = 2**18
 _FEW_HARMONICS = 16  # the most steps of angle addition that are worth unrolling
@@ -17,10 +17,6 @@ def without(kernel: Kernel | None, *kinds: type) -> Kernel | None:
     """The terms of a kernel that are of none of these kinds, if any."""
     terms = tuple(part for part in (kernel.terms() if kernel else ()) if not isinstance(part[1], kinds))
     return Sum(terms) if terms else None
-
-
-def as_pairs(kernel: Kernel, dim: int) -> pairwise.Pairs:
-    return Exact(kernel) if dim == 1 else kernel
 
 
 def fourier_moments(kernel: Fourier, y: Array, weights: Array) -> Array:
@@ -48,10 +44,6 @@ def _fourier_force(kernel: Fourier, factor: Array, x: Array, y: Array, weights: 
     return force
 
 
-def equal_weights(y: Array) -> Array:
-    return jnp.full(len(y), 1 / len(y), y.dtype)
-
-
 def pair_force(kernel: Kernel, x: Array, y: Array, weights: Array | None, degree: int) -> tuple[Array, Array]:
     """-sum_j w_j grad_1 k(x_i, y_j), and whether interpolation of this degree, if any, was accurate."""
     force, accurate = jnp.zeros_like(x), jnp.bool_(True)
@@ -63,6 +55,6 @@ def pair_force(kernel: Kernel, x: Array, y: Array, weights: Array | None, degree
         if degree:
             sums, accurate = interpolation.gradient_sums(rest, x, y, weights, degree)
         else:
-            sums = pairwise.gradient_sums(as_pairs(rest, x.shape[1]), x, y, weights)
+            sums = gradient_sums(rest, x, y, weights)
         force -= sums
     return force, accurate

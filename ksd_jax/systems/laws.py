@@ -12,6 +12,7 @@ from jax import Array
 from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import matmul
 from ksd_jax.pytree import Module, is_concrete, static
+from ksd_jax.systems import noise
 from ksd_jax.tracing import Lifted, lift
 
 
@@ -78,7 +79,7 @@ class Normal(Law):
         return self.scale if self.scale.ndim == 2 else np.eye(self.dim) * self.scale
 
     def draw(self, key: Array, count: int, dtype: Any) -> Array:
-        z, scale = jax.random.normal(key, (count, self.dim), dtype), jnp.asarray(self.scale, dtype)
+        z, scale = noise.normal(noise.as_seed(key), 0, (count, self.dim), dtype), jnp.asarray(self.scale, dtype)
         return jnp.asarray(self.mean, dtype) + (matmul(z, scale.T) if scale.ndim == 2 else scale * z)
 
 
@@ -100,7 +101,8 @@ class Uniform(Law):
         return len(self.lower)
 
     def draw(self, key: Array, count: int, dtype: Any) -> Array:
-        return jax.random.uniform(key, (count, self.dim), dtype, self.lower, self.upper)
+        lower, upper = jnp.asarray(self.lower, dtype), jnp.asarray(self.upper, dtype)
+        return lower + (upper - lower) * noise.uniform(noise.as_seed(key), 0, (count, self.dim), dtype)
 
 
 class Histogram(Law):
@@ -114,7 +116,7 @@ class Histogram(Law):
         return len(self.edges)
 
     def draw(self, key: Array, count: int, dtype: Any) -> Array:
-        uniforms = jax.random.uniform(key, (self.dim + 1, count), dtype)
+        uniforms = noise.uniform(noise.as_seed(key), 0, (self.dim + 1, count), dtype)
         cells = jnp.searchsorted(jnp.asarray(self.cumulative, dtype), uniforms[0], side="right")
         indices = jnp.unravel_index(cells, [len(edges) - 1 for edges in self.edges])
         axes = zip((jnp.asarray(edges, dtype) for edges in self.edges), indices, uniforms[1:], strict=True)
@@ -137,7 +139,7 @@ class Sampler(Law):
         return points.reshape(count, -1)
 
     def bind(self, dtype: Any, sizes: tuple[int, ...]) -> Law:
-        key = jax.random.key(0, impl="threefry2x32")
+        key = noise.as_key(jnp.zeros(2, jnp.uint32))
         return _Traced({size: lift(partial(self.draw, count=size, dtype=dtype), key) for size in sizes})
 
 

@@ -1,12 +1,14 @@
 """Counter-based normal draws: the noise of a step depends only on the seed, the step and the particle.
 
 This is JAX's own generator, Threefry-2x32, written out. On CPU `jax.random` runs its rounds as a loop
-over whole arrays, which alone would take longer than the rest of a step on the torus.
+over whole arrays, which alone would take longer than the rest of a step on the torus, and
+seconds to compile.
 """
 
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,11 +30,32 @@ def threefry(seed: Array, left: Any, right: Any) -> tuple[Array, Array]:
     return left, right
 
 
-def normal(seed: Array, step: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Standard normal draws by the Box-Muller transform. Both precisions give the same ones, to rounding."""
+def as_seed(key: Array) -> Array:
+    """The two words of a typed JAX key."""
+    return jax.random.key_data(key)[-2:]
 
-    def uniform(bits: Array) -> Array:
-        return (lax.bitcast_convert_type(bits >> 1, jnp.int32).astype(dtype) + 0.5) * 2.0**-31
 
-    radius, angle = map(uniform, threefry(seed, lax.iota(jnp.uint32, math.prod(shape)), step))
-    return (jnp.sqrt(-2 * jnp.log(radius)) * cos_sin(angle)[0]).reshape(shape)
+def as_key(seed: Array) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def derive(seed: Array, indices: Array) -> Array:
+    """A new seed for each uint32 index. No step has the counter that this uses."""
+    left, right = threefry(seed, indices[..., None], np.uint32(2**32 - 1))
+    return jnp.where(np.array([True, False]), left, right)
+
+
+def _uniforms(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> list[Array]:
+    words = threefry(seed, lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), step)
+    return [(lax.bitcast_convert_type(word >> 1, jnp.int32).astype(dtype) + 0.5) * 2.0**-31 for word in words]
+
+
+def uniform(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Draws in (0, 1). Both precisions give the same ones, to rounding."""
+    return jnp.minimum(_uniforms(seed, step, shape, dtype)[0], 1 - jnp.finfo(dtype).epsneg)
+
+
+def normal(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard normal draws, by the Box-Muller transform."""
+    radius, angle = _uniforms(seed, step, shape, dtype)
+    return jnp.sqrt(-2 * jnp.log(radius)) * cos_sin(angle)[0]

@@ -13,7 +13,7 @@ from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.fourier import Fourier
 from ksd_jax.inputs import as_cloud, as_key
 from ksd_jax.pytree import PyTree, is_concrete
-from ksd_jax.systems import forces, interpolation, runs, stepping
+from ksd_jax.systems import forces, interpolation, noise, runs, stepping
 from ksd_jax.systems.checks import check_forces
 from ksd_jax.systems.definitions import McKeanVlasov, System, as_system
 from ksd_jax.systems.limits import Limit, mean_field_limit
@@ -35,9 +35,9 @@ class Coupled(NamedTuple):
 @jax.jit
 def _start(stepper: Stepper, points: Array, key: Array | None, limit: Limit | None) -> State:
     """A batch of one group of one run."""
-    seeds = jnp.zeros((3, 2), jnp.uint32) if key is None else jax.random.bits(key, (3, 2), jnp.uint32)
-    runs, reference_key = points[None], jax.random.wrap_key_data(seeds[2], impl="threefry2x32")
-    clouds = Clouds(runs) if limit is None else Clouds(runs, runs, limit.reference(reference_key, points.dtype))
+    seed = jnp.zeros(2, jnp.uint32) if key is None else noise.as_seed(key)
+    seeds, runs = noise.derive(seed, jnp.arange(3, dtype=jnp.uint32)), points[None]
+    clouds = Clouds(runs) if limit is None else Clouds(runs, runs, limit.reference(noise.as_key(seeds[2]), points.dtype))
     return jax.tree.map(lambda leaf: leaf[None], stepper.start(clouds, seeds[:2]))
 
 

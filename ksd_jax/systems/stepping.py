@@ -17,7 +17,7 @@ from ksd_jax import pairwise
 from ksd_jax.fourier import Fourier
 from ksd_jax.inputs import check_positive
 from ksd_jax.pytree import Module, PyTree, is_concrete, select, static
-from ksd_jax.systems import forces, noise
+from ksd_jax.systems import forces, noise, sums
 from ksd_jax.systems.dynamics import Dynamics, gradients
 
 _SAMPLE = 256  # the particles that are watched to choose and to check a step
@@ -97,7 +97,7 @@ class Stepper(Module):
     degree: int = static(default=0)
 
     def _drift_under(self, x: Array, y: Array, weights: Array | None = None) -> tuple[Array, Array]:
-        drift = self.dynamics.drift_without_pairs(x, y, forces.equal_weights(y))
+        drift = self.dynamics.drift_without_pairs(x, y, sums.equal_weights(y))
         if self.dynamics.interaction is None:
             return drift, jnp.bool_(True)
         force, accurate = forces.pair_force(self.dynamics.interaction, x, y, weights, self.degree)
@@ -110,24 +110,20 @@ class Stepper(Module):
     def drift(self, clouds: Clouds) -> tuple[Clouds, Array]:
         """The drift of every particle, and whether interpolation was accurate."""
 
-        def own(runs: Array) -> tuple[Array, Array]:
-            count = runs.shape[1]
-            limit = max(1, _BLOCK_FLOATS // (count * (self.degree or count))) if self._has_pair_sums else len(runs)
-            return pairwise.map_rows(jax.vmap(lambda x: self._drift_under(x, x)), runs, limit)
-
-        def driven(runs: Array) -> tuple[Array, Array]:
-            x = runs.reshape(-1, runs.shape[-1])
-            if clouds.reference is not None:
-                drift, accurate = self._drift_under(x, clouds.reference[0])
-            elif self.environment is not None:
-                drift, accurate = self._drift_under(x, *self.environment)
-            else:
-                drift, accurate = self.dynamics.drift_without_pairs(x, x, forces.equal_weights(x)), jnp.bool_(True)
-            return drift.reshape(runs.shape), accurate
-
-        results = [None if c is None else rule(c) for rule, c in zip((own, driven, own), clouds, strict=True)]
-        accurate = jnp.stack([result[1].all() for result in results if result]).all()
-        return Clouds._make(result and result[0] for result in results), accurate
+        runs, copies, reference = clouds
+        count, dim = runs.shape[1:]
+        limit = max(1, _BLOCK_FLOATS // (count * (self.degree // 4 or count))) if self._has_pair_sums else len(runs)
+        own, accurate = pairwise.map_rows(jax.vmap(lambda x: self._drift_under(x, x)), runs, limit)
+        if copies is None:
+            return Clouds(own), accurate.all()
+        x = copies.reshape(-1, dim)
+        if reference is not None:  # one pass moves the copies and the cloud that drives them
+            drift, also = self._drift_under(jnp.concatenate([x, reference[0]]), reference[0])
+            return Clouds(own, drift[: len(x)].reshape(runs.shape), drift[None, len(x) :]), accurate.all() & also
+        if self.environment is not None:
+            drift, also = self._drift_under(x, *self.environment)
+            return Clouds(own, drift.reshape(runs.shape)), accurate.all() & also
+        return Clouds(own, self.dynamics.drift_without_pairs(x, x, sums.equal_weights(x)).reshape(runs.shape)), accurate.all()
 
     def start(self, clouds: Clouds, seeds: Array) -> State:
         dtype, count = clouds.interacting.dtype, jnp.uint32(0)
@@ -273,7 +269,7 @@ class Stepper(Module):
 
 def next_interval(state: State) -> State:
     """Reset the clock, and derive fresh seeds, since the count of steps starts again."""
-    seeds = jax.vmap(lambda seed: jnp.stack(noise.threefry(seed, state.interval, np.uint32(2**32 - 1))))(state.seeds)
+    seeds = jax.vmap(lambda seed: noise.derive(seed, state.interval))(state.seeds)
     zeros = jax.tree.map(jnp.zeros_like, {"elapsed": state.elapsed, "steps": state.steps})
     return state._replace(seeds=seeds, interval=state.interval + 1, **zeros)
 
