@@ -42,7 +42,9 @@ def fourier_force(t, x, args):
 
 def report(times, unit):
     for name, time in times.items():
-        print(f"  {name:<28}{1e3 * time:9.1f} ms{1e9 * time / unit:9.1f} ns a particle-step{time / times['ksd_jax']:7.1f}x")
+        print(
+            f"  {name:<28}{1e3 * time:9.1f} ms{1e9 * time / unit:9.1f} ns/particle/step{time / times['ksd_jax']:7.1f}x"
+        )
 
 
 def torus(runs=200, count=1000, step=0.05, end=2.0):
@@ -108,7 +110,9 @@ def flow(count=100_000, end=2.0):
 
 
 def estimate(count=1000, runs=1000, times=TIMES):
-    time, result = seconds(lambda: fluctuation.estimate(TORUS, times, key=KEY, num_particles=count, num_runs=runs))
+    time, result = seconds(
+        lambda: fluctuation.estimate(TORUS, times, key=KEY, num_particles=count, num_runs=runs, progress=False)
+    )
     scores = (result.interacting - exact(times)) / result.interacting_stderr
     print(f"  {time:.1f} s, peak {peak_memory_gib():.2f} GiB; errors in standard errors: {scores.round(1)}")
 

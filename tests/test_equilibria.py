@@ -100,3 +100,22 @@ def test_the_dimension_is_read_off_the_potential(potential, dim):
 def test_a_system_without_equilibrium_is_refused(system):
     with pytest.raises(ValueError, match=r"no equilibrium.*initial="):
         systems.equilibrium(system)
+
+
+@pytest.mark.parametrize(
+    ("log_density", "dim", "cdf"),
+    [
+        (lambda x: -jnp.sum((x[1:] - x[0]) ** 2) - x[0] ** 2 / 200, 6, stats.norm(0, 10).cdf),
+        (lambda x: -jnp.log1p(x**2), 1, stats.cauchy.cdf),
+    ],
+)
+def test_draws_from_targets_that_no_grid_holds(float32, log_density, dim, cdf):
+    draws = systems.equilibrium(systems.KSDFlow(log_density, kj.IMQ(), dim=dim)).sample(jax.random.key(0), 10_000)
+    assert draws.dtype == np.float32
+    assert stats.kstest(draws[:, 0], cdf).pvalue > 1e-3
+
+
+def test_the_self_consistent_law_in_five_dimensions():
+    square = lambda x: jnp.sum(x**2) / 2
+    law = systems.equilibrium(systems.McKeanVlasov(lambda x: square(x - 3), square, beta=2, dim=5))
+    assert stats.kstest(law.sample(jax.random.key(0), 1000).ravel(), stats.norm(3, 0.5).cdf).pvalue > 1e-3

@@ -58,7 +58,7 @@ class Meter(Module):
                 products, accurate = jax.device_get(norms.inner_products(self.norm, groups, degree, not self.pooled))
             if accurate:
                 break
-            degree = self.degree_from(int(1.3 * degree), groups.shape[1:])
+            degree = self.degree_from(2 * degree, groups.shape[1:])
         if not np.isfinite(products).all():
             raise runs.SimulationError(f"The norm of a run is not finite at t = {time:.4g}: it blew up.", time)
         values = [squared_distances(products[k, :size, :size], self.pooled) for k, size in enumerate(sizes)]
@@ -85,7 +85,7 @@ def _as_num_runs(value: Any, name: str) -> int:
 
 @partial(jax.jit, static_argnames="count")
 def _start(stepper: Stepper, limit: Limit, seeds: Array, count: int) -> State:
-    """Groups from seeds of shape (groups, 2, runs + 1, 2): for the start and the noise, of each run and the reference."""
+    """Groups from seeds of shape (groups, 2, runs + 1, 2): the start and the noise of each run and the reference."""
     dtype = stepper.resolution.dtype
 
     def start(seeds: Array) -> State:
@@ -130,7 +130,8 @@ class _Experiment(NamedTuple):
         shape = (2, self.sizes[0] + 1, 2)
         sequences = (np.random.SeedSequence(self.entropy, spawn_key=(group,)) for group in groups.tolist())
         seeds = np.stack([sequence.generate_state(np.prod(shape)).reshape(shape) for sequence in sequences])
-        return _start(self.stepper, self.limit, seeds, self.num_particles)
+        with self.limit.precision():
+            return _start(self.stepper, self.limit, seeds, self.num_particles)
 
     def runs_before(self, batch: int) -> int:
         return int(self.sizes[: batch * self.groups_per_batch].sum())
@@ -221,7 +222,7 @@ def estimate(
     limit = mean_field_limit(system, initial, count)
     floats = count * limit.law.dim
     with jax.enable_x64(True):
-        points = np.asarray(_pilot(jax.device_put(limit.law.bind(np.float64, (_PILOT_POINTS,)))))
+        points = np.asarray(_pilot(limit.law.bind(np.float64, (_PILOT_POINTS,))))
     if not np.isfinite(points).all():
         raise ValueError("initial gave draws that are not finite.")
     dtype = runs.working_dtype(points, jax.dtypes.canonicalize_dtype(float))

@@ -111,7 +111,8 @@ class Box(NamedTuple):
             return matmul(high * weights, low.T).reshape(1, -1)
 
         to_series, to_products = _transforms(self.degree)
-        total = sums.sum_blocks(moments, y, weights, _BLOCK_FLOATS // self.degree)
+        unit = jnp.abs(weights).max()  # equal weights become ones, whose long sums round without bias
+        total = unit * sums.sum_blocks(moments, y, weights / unit, _BLOCK_FLOATS // self.degree)
         return self._transform(to_series.T, self._transform(to_products.T, total))[0]
 
     def interpolate(self, tables: Array, x: Array) -> Array:
@@ -172,7 +173,9 @@ def gradient_sums(kernel: Kernel, x: Array, y: Array, weights: Array, degree: in
     box, tolerance = Box.around(degree, *((x,) if x is y else (x, y))), force_tolerance(x.dtype)
     field = box.gradients(kernel, box.masses(y, weights))
     slopes = jnp.concatenate([field, box.sections(jax.grad(kernel.pair))])
-    return box.interpolate(field, x), box.resolves(slopes, tolerance) & box.resolves(box.sections(kernel.pair), tolerance)
+    return box.interpolate(field, x), box.resolves(slopes, tolerance) & box.resolves(
+        box.sections(kernel.pair), tolerance
+    )
 
 
 def inner_products(kernel: Kernel, clouds: Array, degree: int, tolerance: float) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """The mean-field limit mu_t, as far as the independent baseline needs it."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from ksd_jax.pytree import Module, is_concrete, static
 from ksd_jax.systems.definitions import KSDFlow, System
 from ksd_jax.systems.equilibria import Equilibrium, equilibrium, is_homogeneous
 from ksd_jax.systems.laws import Law, Uniform, as_law
+from ksd_jax.systems.scattered import Scattered
 
 _LEAST_REFERENCE = 512
 _NEGLIGIBLE_MASS = 1e-7
@@ -19,7 +21,7 @@ class Limit(Module):
     """mu_0, and one of three sources for the force of mu_t.
 
     Attributes:
-        environment: Nodes and weights, if mu_t is stationary and known on a grid.
+        environment: Nodes and weights, if mu_t is stationary and known on nodes.
         reference_size: If not 0, mu_t is simulated, by an interacting cloud of this size.
         is_force_free: Whether mu_t is stationary and exerts no pair force, at every N and step size.
     """
@@ -32,7 +34,11 @@ class Limit(Module):
     def bind(self, dtype: Any, *counts: int) -> "Limit":
         """Ready it for `jit`, to draw reference clouds and clouds of these sizes."""
         sizes = tuple(filter(None, (*counts, self.reference_size)))
-        return jax.device_put(self.replace(law=self.law.bind(dtype, sizes), environment=None))
+        return self.replace(law=self.law.bind(dtype, sizes), environment=None)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The setting under which to call a `jit` that draws from the law."""
+        return jax.enable_x64(True) if isinstance(self.law, Scattered) else contextlib.nullcontext()
 
     def reference(self, key: Array, dtype: Any) -> Array | None:
         return self.law.draw(key, self.reference_size, dtype)[None] if self.reference_size else None
@@ -52,7 +58,7 @@ def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
         return Limit(law, is_force_free=True)
     elif system.interaction is None and getattr(system, "mean_field", None) is None:  # type: ignore[attr-defined]
         return Limit(law)
-    if initial is None and isinstance(law, Equilibrium):
+    if initial is None and isinstance(law, Equilibrium | Scattered):
         order = np.argsort(law.weights)
         kept = np.sort(order[np.cumsum(law.weights[order]) > _NEGLIGIBLE_MASS])
         return Limit(law, (law.nodes[kept], law.weights[kept] / law.weights[kept].sum()))

@@ -58,4 +58,6 @@ def uniform(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array
 def normal(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array:
     """Standard normal draws, by the Box-Muller transform."""
     radius, angle = _uniforms(seed, step, shape, dtype)
-    return jnp.sqrt(-2 * jnp.log(radius)) * cos_sin(angle)[0]
+    length = jnp.sqrt(-2 * jnp.log(radius)) + 2.0**-40
+    # XLA recomputes cheap operations for each of their users, generator and all, but keeps a quotient.
+    return length * length * cos_sin(angle)[0] / length

@@ -78,6 +78,6 @@ def advance(
         raise _failure(stepper, faults[first], start + float(elapsed[first]))
     if faults.any():
         rest = forces.without(stepper.dynamics.interaction, Fourier)
-        degree = interpolation.degree_from(int(1.3 * degree), rest, *states.clouds.interacting.shape[-2:])  # type: ignore[arg-type]
+        degree = interpolation.degree_from(2 * degree, rest, *states.clouds.interacting.shape[-2:])  # type: ignore[arg-type]
         states = states._replace(fault=jax.device_put(np.zeros_like(faults)))
     return states, degree, int(left), bool((elapsed >= span).all())

@@ -37,7 +37,9 @@ def _start(stepper: Stepper, points: Array, key: Array | None, limit: Limit | No
     """A batch of one group of one run."""
     seed = jnp.zeros(2, jnp.uint32) if key is None else noise.as_seed(key)
     seeds, runs = noise.derive(seed, jnp.arange(3, dtype=jnp.uint32)), points[None]
-    clouds = Clouds(runs) if limit is None else Clouds(runs, runs, limit.reference(noise.as_key(seeds[2]), points.dtype))
+    clouds = (
+        Clouds(runs) if limit is None else Clouds(runs, runs, limit.reference(noise.as_key(seeds[2]), points.dtype))
+    )
     return jax.tree.map(lambda leaf: leaf[None], stepper.start(clouds, seeds[:2]))
 
 
@@ -128,7 +130,7 @@ def _simulate(
         sizes = (len(points), *([limit.reference_size] if limit and limit.reference_size else []))
         dynamics = system.bind(points.shape[1], dtype, sizes)
         stepper = make_stepper(dynamics, dtype, step_size, method, _RESOLUTION, limit and limit.environment)
-        return stepper, _start(stepper, points.astype(dtype), key, limit and limit.bind(dtype))
+        return stepper, _start(stepper, points.astype(dtype), key, limit.bind(dtype) if limit else None)
 
     stepper, states = prepare(points.dtype)
     if not is_concrete(stepper, states, observer, times):

@@ -68,9 +68,9 @@ class State(NamedTuple):
     fault: Array
 
 
-def _sample(cloud: Array) -> Array:
+def _sample(cloud: Array, size: int = _SAMPLE) -> Array:
     points = cloud.reshape(-1, cloud.shape[-1])
-    return lax.slice_in_dim(points, 0, None, -(-len(points) // _SAMPLE))
+    return lax.slice_in_dim(points, 0, None, -(-len(points) // size))
 
 
 def _largest(tree: PyTree) -> Array:
@@ -123,7 +123,9 @@ class Stepper(Module):
         if self.environment is not None:
             drift, also = self._drift_under(x, *self.environment)
             return Clouds(own, drift.reshape(runs.shape)), accurate.all() & also
-        return Clouds(own, self.dynamics.drift_without_pairs(x, x, sums.equal_weights(x)).reshape(runs.shape)), accurate.all()
+        return Clouds(
+            own, self.dynamics.drift_without_pairs(x, x, sums.equal_weights(x)).reshape(runs.shape)
+        ), accurate.all()
 
     def start(self, clouds: Clouds, seeds: Array) -> State:
         dtype, count = clouds.interacting.dtype, jnp.uint32(0)
@@ -207,10 +209,15 @@ class Stepper(Module):
 
     def _instability(self, state: State, x: Clouds, new: Clouds, drift: Clouds, h: Array) -> Array:
         """By how much the drift has grown while a fixed step was beyond the scheme's stability limit."""
-        a, b, f, g = (_sample(clouds.interacting) for clouds in (x, new, state.drift, drift))
+        a, b, f, g = (_sample(clouds.interacting, 16) for clouds in (x, new, state.drift, drift))
         moved, change, before, after, size = jnp.linalg.norm(jnp.stack([b - a, g - f, f, g, a]), axis=(1, 2))
         beyond = h * change > SCHEMES[self.method].stability_limit * moved + 100 * jnp.finfo(h.dtype).eps * size
         return jnp.where(beyond & (before > 0), state.growth * after / before, jnp.where(h > 0, 1, state.growth))
+
+    def _is_finite(self, new: Clouds, drift: Clouds) -> Array:
+        if self.dynamics.interaction is not None and self.dynamics.potential is None and new.independent is None:
+            return jnp.isfinite(drift.interacting[:, 0].sum())  # every particle acts on the first
+        return jnp.isfinite(sum(jnp.sum(cloud) for cloud in jax.tree.leaves(new)))
 
     def running(self, state: State, span: Array) -> Array:
         return (state.elapsed < span) & (state.fault == Fault.NONE)
@@ -246,7 +253,7 @@ class Stepper(Module):
         else:
             growth = self._instability(state, x, new, drift, h)
             state = state._replace(growth=jnp.where(accurate, growth, state.growth))
-            finite = jnp.isfinite(sum(jnp.sum(cloud) for cloud in jax.tree.leaves(new)))
+            finite = self._is_finite(new, drift)
             fault = jnp.where(finite, jnp.where(growth > 4, Fault.UNSTABLE, Fault.NONE), Fault.NON_FINITE)
         fault = jnp.where(accurate, fault, Fault.INTERPOLATION)
 

@@ -1,0 +1,79 @@
+"""`estimate` on its defaults, in float32, against exact values. It fails beyond 3.5 standard errors.
+
+Usage: python benchmarks/fluctuation_accuracy.py [CHECK ...], where a check is the name of a case in
+tests/fluctuation_cases.py, `critical` or `coverage`. All of them take about five minutes on two cores.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy import integrate, special
+from timing import seconds
+
+import ksd_jax as kj
+from ksd_jax import fluctuation, systems
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from fluctuation_cases import CASES, quadratic, scores, torus
+
+KEY = jax.random.key(0)
+SIZES = {
+    "ksd_at_target": (1000, 1500),
+    "ksd_off_target": (2000, 1500),
+    "quadratic_2d": (200, 500),
+    "quadratic_5d": (50, 300),
+}
+
+
+def reference(name):
+    case, (count, runs) = CASES[name], SIZES.get(name, (400, 2000))
+    options = {"key": KEY, "num_particles": count, "num_runs": runs, "progress": False, **case.options}
+    time, result = seconds(lambda: fluctuation.estimate(case.system, case.times, **options))
+    worst = np.abs(scores(case, result)).max(axis=1)
+    print(f"{name:<22} N={count:<5} R={runs:<5} {time:5.1f} s   worst error of each curve: {worst.round(1)}")
+    return worst.max() < 3.5
+
+
+def stationary(count, coupling):
+    """E N |m|^2 for one attractive mode, from the Bessel integral of the N-particle Gibbs law."""
+    r = np.linspace(1e-6, 3 * coupling, 20_001)
+    weights = special.softmax(np.log(r) + count * (np.log(special.i0e(r)) + r - r**2 / (2 * coupling)))
+    return count * integrate.trapezoid(weights * r**2) / coupling**2 - 2 / coupling
+
+
+def critical():
+    """At the critical beta = 2 and above it, where only a finite N bounds the fluctuation."""
+    errors = []
+    for beta in (2.0, 3.0):
+        for count in (50, 200, 800):
+            system = systems.McKeanVlasov(interaction=-kj.Fourier({1: 1.0}), beta=beta)
+            end = 5 * count**0.5 if beta == 2 else 80
+            result = fluctuation.estimate(system, end, key=KEY, num_particles=count, num_runs=500, progress=False)
+            mean, error, exact = result.interacting[0], result.interacting_stderr[0], stationary(count, beta)
+            print(f"beta={beta} N={count:<4} {mean:8.3f} +- {error:.3f}   exact {exact:8.3f}")
+            errors.append(abs(mean - exact) / error)
+    return max(errors) < 3.5
+
+
+def coverage(repetitions=200):
+    """How often 95% intervals hold the exact value, with mu_t known and unknown."""
+    times, rates = np.array([0.5]), []
+    for name, case in {
+        "circle": torus({1: 1, 2: 0.5}, 1, 2, times=times),
+        "quadratic": quadratic(1.0, times=times),
+    }.items():
+        options = {"num_particles": 100, "num_runs": 200, "progress": False, **case.options}
+        results = (
+            fluctuation.estimate(case.system, times, key=key, **options) for key in jax.random.split(KEY, repetitions)
+        )
+        rates.append(np.mean([np.abs(scores(case, result))[:, 0] < 1.96 for result in results], axis=0))
+        print(f"coverage, {name}: interacting, independent, difference {rates[-1]}")
+    return np.min(rates) >= 0.91 and np.max(rates) <= 0.99
+
+
+if __name__ == "__main__":
+    checks = {name: lambda name=name: reference(name) for name in CASES} | {"critical": critical, "coverage": coverage}
+    failed = [name for name in sys.argv[1:] or checks if not checks[name]()]
+    sys.exit(f"Failed: {failed}" if failed else 0)

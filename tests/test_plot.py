@@ -1,0 +1,41 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import ksd_jax as kj
+from ksd_jax import fluctuation, plot
+
+Figure = pytest.importorskip("matplotlib.figure").Figure
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_fluctuation_draws_both_curves_their_bands_and_the_theory(ax):
+    result = fluctuation.Estimate(np.arange(3.0), *np.random.default_rng(0).random((2, 50, 3)), 10, None)
+    theory = SimpleNamespace(times=[0, 2], interacting=[1, 2], independent=[1, 1])
+    plot.fluctuation(result, theory=theory, ax=ax)
+    curves = [list(line.get_ydata()) for line in ax.lines]
+    assert curves == [list(result.interacting), [1, 2], list(result.independent), [1, 1]]
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(max(result.interacting + 1.96 * result.interacting_stderr))
+
+
+def test_contours_enclose_their_share_of_the_mass(ax):
+    a, b = np.random.default_rng(0).normal(size=(2, 500))
+    plot.particles({"a": a, "b": b}, lambda p: -(p["a"] ** 2 + p["b"] ** 2) / 2, ax=ax)
+    np.testing.assert_allclose(ax.collections[0].levels, [0.01, 0.1, 0.3, 0.5, 0.7, 0.9], atol=0.005)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+
+
+def test_the_density_on_the_line_is_normalised(ax):
+    plot.particles([-4, 0, 4], lambda x: 7 - x**2 / 2, ax=ax)
+    assert ax.lines[0].get_ydata().max() == pytest.approx((2 * np.pi) ** -0.5, rel=1e-3)
+
+
+def test_convergence_shows_the_root_of_the_loss(ax):
+    plot.convergence(kj.Result(np.zeros(2), np.float64(1), kj.Status.CONVERGED, np.array([9.0, 1.0])), ax=ax)
+    assert list(ax.lines[0].get_ydata()) == [3, 1]
