@@ -1,143 +1,15 @@
-"""Base kernels, and the rule that picks a length scale.
-
-A kernel is a function of two points. It also offers its Gram matrix on a tile of points, plain and
-after the Stein operator. `Kernel` derives both by nested autodiff; subclasses replace that with matrix
-products where they can.
-"""
+"""Kernels of the distance alone, whose tiles are matrix products, and the rule for their length scale."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax.inputs import as_point, check_positive
-from ksd_jax.pytree import Module, PyTree, Scalar, static
-from ksd_jax.tracing import Lifted, lift, scalar_valued
-
-KernelLike = Callable[[Any, Any], Any]
-matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
-
-
-class Kernel(Module):
-    """A symmetric kernel. Kernels are pytrees, closed under `+`, `-` and scalar `*`."""
-
-    def __call__(self, x: PyTree, y: PyTree) -> Array:
-        """Evaluate on two points, each a scalar, an array or a pytree."""
-        (x, layout), (y, other) = as_point(x, "x"), as_point(y, "y")
-        if layout.size != other.size:
-            raise ValueError(f"x and y must have one shape, got {layout.shapes} and {other.shapes}.")
-        return self.pair(x, y)
-
-    def pair(self, x: Array, y: Array) -> Array:
-        """Evaluate on two flat vectors."""
-        raise NotImplementedError
-
-    def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
-        """The Stein kernel at two flat vectors with given scores."""
-
-        def applied_to_x(y: Array) -> tuple[Array, Array]:
-            value, gradient = jax.value_and_grad(self.pair)(x, y)
-            return (score_x * value + gradient,) * 2
-
-        jacobian, field = jax.jacfwd(applied_to_x, has_aux=True)(y)
-        return jnp.sum(field * score_y) + jnp.trace(jacobian)
-
-    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
-        """The (n, m) matrix on a tile. `exact` forbids the expansion of |x - y|^2 into products."""
-        return jax.vmap(lambda a: jax.vmap(lambda b: self.pair(a, b))(y))(x)
-
-    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        """The (n, m) matrix of the Stein kernel on a tile."""
-        return jax.vmap(lambda a, s: jax.vmap(partial(self.stein_pair, a, s))(y, score_y))(x, score_x)
-
-    def floats_per_pair(self, dim: int) -> int:
-        """The working memory of a tile for each pair, which sets the tile's size."""
-        return dim**2
-
-    def sharpness(self) -> Scalar | None:
-        """About 1 / length scale^2 if tiles expand |x - y|^2, whose rounding error it magnifies."""
-        return None
-
-    def terms(self) -> tuple[tuple[Scalar, "Kernel"], ...]:
-        """The kernel as a sum of (coefficient, kernel)."""
-        return ((1.0, self),)
-
-    def bind(self, point: jax.ShapeDtypeStruct) -> "Kernel":
-        """Ready the kernel for `jit` on flat points of this shape, with parameters of their dtype."""
-        cast = lambda leaf: leaf if type(leaf) is float else jnp.asarray(leaf, point.dtype)
-        return jax.tree.map(cast, self)
-
-    def __add__(self, other: KernelLike) -> "Kernel":
-        return Sum(self.terms() + as_kernel(other).terms())
-
-    def __radd__(self, other: KernelLike) -> "Kernel":
-        return self if other == 0 else as_kernel(other) + self  # `sum` starts from 0
-
-    def __mul__(self, factor: Scalar) -> "Kernel":
-        if callable(factor) or jnp.ndim(factor) != 0:
-            raise TypeError("A kernel can be multiplied by a scalar only. Write a product as k(x, y).")
-        return Sum(tuple((factor * coefficient, kernel) for coefficient, kernel in self.terms()))
-
-    __rmul__ = __mul__
-    __array_ufunc__ = None  # a NumPy scalar on the left defers to __rmul__
-
-    def __neg__(self) -> "Kernel":
-        return -1.0 * self
-
-    def __sub__(self, other: KernelLike) -> "Kernel":
-        return self + -as_kernel(other)
-
-
-class Sum(Kernel):
-    """A linear combination of kernels, as built by `+` and `*`."""
-
-    parts: tuple[tuple[Scalar, Kernel], ...]
-
-    def _combine(self, evaluate: Callable[[Kernel], Array]) -> Array:
-        first, *rest = (coefficient * evaluate(kernel) for coefficient, kernel in self.parts)
-        return sum(rest, first)
-
-    def pair(self, x: Array, y: Array) -> Array:
-        return self._combine(lambda kernel: kernel.pair(x, y))
-
-    def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
-        return self._combine(lambda kernel: kernel.stein_pair(x, score_x, y, score_y))
-
-    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
-        return self._combine(lambda kernel: kernel.gram(x, y, exact))
-
-    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        return self._combine(lambda kernel: kernel.stein_gram(x, score_x, y, score_y, exact))
-
-    def floats_per_pair(self, dim: int) -> int:
-        return max(kernel.floats_per_pair(dim) for _, kernel in self.parts)
-
-    def sharpness(self) -> Scalar | None:
-        values = [value for _, kernel in self.parts if (value := kernel.sharpness()) is not None]
-        return sum(values) if values else None
-
-    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
-        return self.parts
-
-    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
-        return Sum(tuple((jnp.asarray(c, point.dtype), kernel.bind(point)) for c, kernel in self.parts))
-
-
-class Matched(Sum):
-    """A kernel known to be about as wide as the cloud, so that no exact path is compiled beside it."""
-
-    def sharpness(self) -> None:
-        return None
-
-    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
-        return ((1.0, self),)
-
-    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
-        return Kernel.bind(self, point)
+from ksd_jax.inputs import check_positive
+from ksd_jax.kernels.base import Kernel, matmul, with_derivative
+from ksd_jax.pytree import Scalar, static
 
 
 def _centred(x: Array, y: Array) -> tuple[Array, Array]:
@@ -167,10 +39,6 @@ def _squared_distances(x: Array, y: Array, scale: Scalar, exact: bool) -> Array:
         return scale * _difference_products(x, y, x, y, exact)
     x, y = _centred(x, y)
     return _products(-2 * scale * x, y, scale * jnp.sum(x * x, -1), scale * jnp.sum(y * y, -1))
-
-
-def _with_derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    return lambda u: jax.jvp(function, (u,), (jnp.ones_like(u),))
 
 
 class Radial(Kernel):
@@ -209,7 +77,7 @@ class Radial(Kernel):
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
         """The Stein kernel from u = |x - y|^2 / l^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""
-        (f, slope), (_, curvature) = _with_derivative(_with_derivative(self.profile))(u)
+        (f, slope), (_, curvature) = with_derivative(with_derivative(self.profile))(u)
         return f * a - 2 * self.sharpness() * (slope * (b + dim) + 2 * u * curvature)
 
     def floats_per_pair(self, dim: int) -> int:
@@ -314,59 +182,6 @@ class Matern(Radial):
     def profile(self, u: Array) -> Array:
         order = int(self.nu)
         return _bessel(order, 2 * self.nu * u) / float(math.prod(range(1, 2 * order, 2)))
-
-
-class Linear(Kernel):
-    """1 + x . y. Its KSD is |mean s|^2 + |mean x s^T + I|^2, which costs O(N d^2) and no pair sum."""
-
-    def pair(self, x: Array, y: Array) -> Array:
-        return 1 + jnp.sum(x * y)
-
-    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
-        return 1 + matmul(x, y.T)
-
-    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        alone = jnp.sum(x * score_x, -1)[:, None] + jnp.sum(y * score_y, -1) + x.shape[1]
-        return matmul(score_x, score_y.T) * self.gram(x, y) + alone
-
-    def floats_per_pair(self, dim: int) -> int:
-        return 1
-
-
-class Custom(Kernel):
-    """A user's function k(x, y) of two flat vectors."""
-
-    function: KernelLike = static()
-
-    def pair(self, x: Array, y: Array) -> Array:
-        return scalar_valued(self.function, "kernel")(x, y)
-
-    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
-        return _Traced(lift(self.pair, point, point))
-
-
-class _Traced(Kernel):
-    """A `Custom` kernel, with what it closes over as leaves."""
-
-    function: Lifted
-
-    def pair(self, x: Array, y: Array) -> Array:
-        return self.function(x, y)
-
-    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
-        return self
-
-
-def as_kernel(kernel: KernelLike) -> Kernel:
-    """Wrap a plain function; a `Kernel` passes through."""
-    if isinstance(kernel, type) or not callable(kernel):
-        raise TypeError(f"kernel must be a kernel, such as IMQ(1.0), or a function k(x, y); got {kernel!r}.")
-    return kernel if isinstance(kernel, Kernel) else Custom(kernel)
-
-
-def bind(kernel: KernelLike, points: Array) -> Kernel:
-    """Ready any kernel or function for `jit` on the rows of `points`."""
-    return as_kernel(kernel).bind(jax.ShapeDtypeStruct(points.shape[-1:], points.dtype))
 
 
 def bandwidth(points: Array, weights: Array | None = None) -> Array:

@@ -1,0 +1,82 @@
+"""Is `sample` right or refused on random targets with known answers? It runs on JAX's default float32.
+
+Usage: python benchmarks/campaign.py [--seeds FIRST END]
+Each target is an affine map of a family in targets.py, with d from 1 to 50 and a scale from 1e-3 to 1e3
+on each axis. A result is wrong if any of its `error_ratios` is above 1.25, in the user's coordinates
+or with the map undone.
+"""
+
+import argparse
+import collections
+
+import jax
+import numpy as np
+import targets
+from timing import machine
+
+import ksd_jax as kj
+
+DIMS = [1, 2, 3, 5, 10, 20, 50]
+
+
+def separated_modes(rng, dim):
+    """Three modes 8 to 30 widths apart, started in one of them or between two.
+
+    Their volumes differ up to twentyfold. A mode much narrower than its neighbours in many dimensions
+    has a basin that no search can hit: see docs/sampling.md.
+    """
+    widths = rng.uniform(1, min(20, 4**dim), 3) ** (1 / dim)
+    steps = rng.standard_normal((3, dim)) if dim > 1 else np.ones((3, 1))
+    steps *= rng.uniform(8, 30, (3, 1)) * widths.max() / np.linalg.norm(steps, axis=1, keepdims=True)
+    centres = np.cumsum(steps, axis=0)
+    start = centres[rng.integers(3)] if rng.random() < 0.7 else centres[:2].mean(axis=0)
+    return targets.mixture(rng.uniform(1, 6, 3), centres, widths, start)
+
+
+FAMILIES = {
+    "gaussian": lambda rng, dim: targets.gaussian(dim),
+    "skewed": lambda rng, dim: targets.skewed(dim, rng.uniform(0.7, 4)),
+    "heavy-tailed": lambda rng, dim: targets.heavy_tailed(dim, rng.uniform(4, 10)),
+    "kinked": lambda rng, dim: targets.kinked(dim),
+    "curved": lambda rng, dim: targets.curved(max(dim, 2), rng.uniform(0.3, 1.5)),
+    "funnel": lambda rng, dim: targets.funnel(max(dim, 2), rng.uniform(0.7, 2)),
+    "modes": separated_modes,
+}
+
+
+def trial(seed):
+    rng = np.random.default_rng(seed)
+    family = list(FAMILIES)[seed % len(FAMILIES)]
+    base = FAMILIES[family](rng, int(rng.choice(DIMS)))
+    dim = len(base.start)
+    rotation, scales = np.linalg.qr(rng.standard_normal((dim, dim)))[0], 10 ** rng.uniform(-3, 3, dim)
+    # Rotating after the scaling hides the scales in the correlations. Float32 cannot store six decades of those.
+    matrix = scales[:, None] * rotation if rng.random() < 0.5 else rotation * np.sqrt(scales * scales[0])
+    shift = matrix @ rng.normal(0, 3, dim)
+    target = targets.mapped(base, matrix, shift)
+    start = target.start if family == "modes" else np.zeros(dim)
+    label = f"{seed:3d} {family:<12} d={dim:<2}"
+    try:
+        result = kj.sample(target.log_density, start, key=jax.random.key(seed), progress=False)
+    except kj.SamplingError as error:
+        print(label, "refused:", error, flush=True)
+        return "refused", None
+    undone = np.linalg.solve(matrix, (np.asarray(result.particles, float) - shift).T).T
+    ratios = np.maximum(targets.error_ratios(result.particles, target.draw), targets.error_ratios(undone, base.draw))
+    verdict = "right" if np.all(ratios <= targets.LIMIT) else "WRONG"
+    print(label, verdict, ratios.round(2), *result.diagnostics.values(), flush=True)
+    return verdict, ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs=2, default=[0, 200])
+    print(machine())
+    verdicts, ratios = zip(*map(trial, range(*parser.parse_args().seeds)), strict=True)
+    ratios = [ratio for ratio in ratios if ratio is not None]
+    print(dict(collections.Counter(verdicts)))
+    print("error ratios: median", np.median(ratios, axis=0).round(2), "largest", np.max(ratios, axis=0).round(2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Base kernels, and the rule that picks a length scale."""
+
+from ksd_jax.kernels.base import Custom, Kernel, KernelLike, Linear, Matched, Sum, as_kernel, bind, matmul
+from ksd_jax.kernels.radial import IMQ, Gaussian, Matern, Radial, bandwidth, default_kernel
+
+__all__ = [
+    "IMQ",
+    "Custom",
+    "Gaussian",
+    "Kernel",
+    "KernelLike",
+    "Linear",
+    "Matched",
+    "Matern",
+    "Radial",
+    "Sum",
+    "as_kernel",
+    "bandwidth",
+    "bind",
+    "default_kernel",
+    "matmul",
+]

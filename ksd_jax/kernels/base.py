@@ -1,0 +1,230 @@
+"""What every kernel offers, sums of kernels, and users' own functions as kernels.
+
+A kernel is a function of two points. It also offers its Gram matrix on a tile of points, plain and
+after the Stein operator. `Kernel` derives both by nested autodiff; subclasses replace that with matrix
+products where they can.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ksd_jax.inputs import as_point
+from ksd_jax.pytree import Module, PyTree, Scalar, static
+from ksd_jax.tracing import Lifted, lift, scalar_valued
+
+KernelLike = Callable[[Any, Any], Any]
+matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
+
+_ROOTS = frozenset({"abs", "cbrt", "pow", "rsqrt", "sqrt"})
+
+
+def with_derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """Turn an elementwise function into one that returns its value and its derivative."""
+    return lambda u: jax.jvp(function, (u,), (jnp.ones_like(u),))
+
+
+class Kernel(Module):
+    """A symmetric kernel. Kernels are pytrees, closed under `+`, `-` and scalar `*`."""
+
+    def __call__(self, x: PyTree, y: PyTree) -> Array:
+        """Evaluate on two points, each a scalar, an array or a pytree."""
+        (x, layout), (y, other) = as_point(x, "x"), as_point(y, "y")
+        if layout.size != other.size:
+            raise ValueError(f"x and y must have one shape, got {layout.shapes} and {other.shapes}.")
+        return self.pair(x, y)
+
+    def pair(self, x: Array, y: Array) -> Array:
+        """Evaluate on two flat vectors."""
+        raise NotImplementedError
+
+    def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
+        """The Stein kernel at two flat vectors with given scores."""
+
+        def applied_to_x(y: Array) -> tuple[Array, Array]:
+            value, gradient = jax.value_and_grad(self.pair)(x, y)
+            return (score_x * value + gradient,) * 2
+
+        jacobian, field = jax.jacfwd(applied_to_x, has_aux=True)(y)
+        return jnp.sum(field * score_y) + jnp.trace(jacobian)
+
+    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
+        """The (n, m) matrix on a tile. `exact` forbids the expansion of |x - y|^2 into products."""
+        return jax.vmap(lambda a: jax.vmap(lambda b: self.pair(a, b))(y))(x)
+
+    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
+        """The (n, m) matrix of the Stein kernel on a tile."""
+        return jax.vmap(lambda a, s: jax.vmap(partial(self.stein_pair, a, s))(y, score_y))(x, score_x)
+
+    def floats_per_pair(self, dim: int) -> int:
+        """The working memory of a tile for each pair, which sets the tile's size."""
+        return dim**2
+
+    def sharpness(self) -> Scalar | None:
+        """About 1 / length scale^2 if tiles expand |x - y|^2, whose rounding error it magnifies."""
+        return None
+
+    def terms(self) -> tuple[tuple[Scalar, "Kernel"], ...]:
+        """The kernel as a sum of (coefficient, kernel)."""
+        return ((1.0, self),)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> "Kernel":
+        """Ready the kernel for `jit` on flat points of this shape, with parameters of their dtype."""
+        cast = lambda leaf: leaf if type(leaf) is float else jnp.asarray(leaf, point.dtype)
+        return jax.tree.map(cast, self)
+
+    def __add__(self, other: KernelLike) -> "Kernel":
+        return Sum(self.terms() + as_kernel(other).terms())
+
+    def __radd__(self, other: KernelLike) -> "Kernel":
+        return self if other == 0 else as_kernel(other) + self  # `sum` starts from 0
+
+    def __mul__(self, factor: Scalar) -> "Kernel":
+        if callable(factor) or jnp.ndim(factor) != 0:
+            raise TypeError("A kernel can be multiplied by a scalar only. Write a product as k(x, y).")
+        return Sum(tuple((factor * coefficient, kernel) for coefficient, kernel in self.terms()))
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # a NumPy scalar on the left defers to __rmul__
+
+    def __neg__(self) -> "Kernel":
+        return -1.0 * self
+
+    def __sub__(self, other: KernelLike) -> "Kernel":
+        return self + -as_kernel(other)
+
+
+class Sum(Kernel):
+    """A linear combination of kernels, as built by `+` and `*`."""
+
+    parts: tuple[tuple[Scalar, Kernel], ...]
+
+    def _combine(self, evaluate: Callable[[Kernel], Array]) -> Array:
+        first, *rest = (coefficient * evaluate(kernel) for coefficient, kernel in self.parts)
+        return sum(rest, first)
+
+    def pair(self, x: Array, y: Array) -> Array:
+        return self._combine(lambda kernel: kernel.pair(x, y))
+
+    def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
+        return self._combine(lambda kernel: kernel.stein_pair(x, score_x, y, score_y))
+
+    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
+        return self._combine(lambda kernel: kernel.gram(x, y, exact))
+
+    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
+        return self._combine(lambda kernel: kernel.stein_gram(x, score_x, y, score_y, exact))
+
+    def floats_per_pair(self, dim: int) -> int:
+        return max(kernel.floats_per_pair(dim) for _, kernel in self.parts)
+
+    def sharpness(self) -> Scalar | None:
+        values = [value for _, kernel in self.parts if (value := kernel.sharpness()) is not None]
+        return sum(values) if values else None
+
+    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
+        return self.parts
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return Sum(tuple((jnp.asarray(c, point.dtype), kernel.bind(point)) for c, kernel in self.parts))
+
+
+class Matched(Sum):
+    """A kernel known to be about as wide as the cloud, so that no exact path is compiled beside it."""
+
+    def sharpness(self) -> None:
+        return None
+
+    def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
+        return ((1.0, self),)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return Kernel.bind(self, point)
+
+
+class Linear(Kernel):
+    """1 + x . y. Its KSD is |mean s|^2 + |mean x s^T + I|^2, which costs O(N d^2) and no pair sum."""
+
+    def pair(self, x: Array, y: Array) -> Array:
+        return 1 + jnp.sum(x * y)
+
+    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
+        return 1 + matmul(x, y.T)
+
+    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
+        alone = jnp.sum(x * score_x, -1)[:, None] + jnp.sum(y * score_y, -1) + x.shape[1]
+        return matmul(score_x, score_y.T) * self.gram(x, y) + alone
+
+    def floats_per_pair(self, dim: int) -> int:
+        return 1
+
+
+class Custom(Kernel):
+    """A user's function k(x, y) of two flat vectors."""
+
+    function: KernelLike = static()
+
+    def pair(self, x: Array, y: Array) -> Array:
+        return scalar_valued(self.function, "kernel")(x, y)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        function = lift(self.pair, point, point)
+        rooted = any(equation.primitive.name in _ROOTS for equation in function.program.equations)
+        return (_Rooted if rooted else _Traced)(function)
+
+
+class _Traced(Kernel):
+    """A `Custom` kernel, with what it closes over as leaves."""
+
+    function: Lifted
+
+    def pair(self, x: Array, y: Array) -> Array:
+        return self.function(x, y)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return self
+
+
+class _Rooted(_Traced):
+    """A kernel that may be written with |x - y|, whose autodiff is NaN at x = y though the limit exists.
+
+    There it is evaluated a hair to either side. Every other pair, and every other kernel, is exact.
+    """
+
+    def _hair(self, x: Array) -> tuple[Array, Array, Array]:
+        """An offset of about eps^(1/3) length scales, whether autodiff needs it, and whether k has a kink."""
+        function, x = lax.stop_gradient((self.function, x))
+        eps, zero = jnp.finfo(x.dtype).eps, jnp.zeros((), x.dtype)
+        along = lambda t: function(x - t, x + t)
+        offsets = 2.0 ** jnp.arange(-60, 30, 2, dtype=x.dtype)
+        drops = jnp.abs(jax.vmap(along)(offsets) - along(zero))
+        rung = jnp.argmax(drops > eps ** (2 / 3) * jnp.abs(along(zero)))
+        rung = jnp.maximum(rung, jnp.argmax(offsets > 4 * eps * jnp.max(jnp.abs(x))))
+        singular = ~jnp.isfinite(with_derivative(with_derivative(with_derivative(along)))(zero)[1][1][1])
+        # Four times the offset gives 16 times the drop at a smooth peak, and 4 times at a kink.
+        return offsets[rung], singular, (drops[rung + 1] > 0) & (drops[rung + 2] < 8 * drops[rung + 1])
+
+    def pair(self, x: Array, y: Array) -> Array:
+        offset, singular, kinked = self._hair(x)
+        offset = jnp.where((singular | kinked) & jnp.all(x == y), offset, 0)
+        return (self.function(x - offset, y + offset) + self.function(x + offset, y - offset)) / 2
+
+    def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
+        undefined = self._hair(x)[2] & jnp.all(x == y)
+        return super().stein_pair(x, score_x, y, score_y) + jnp.where(undefined, jnp.nan, 0)
+
+
+def as_kernel(kernel: KernelLike) -> Kernel:
+    """Wrap a plain function; a `Kernel` passes through."""
+    if isinstance(kernel, type) or not callable(kernel):
+        raise TypeError(f"kernel must be a kernel, such as IMQ(1.0), or a function k(x, y); got {kernel!r}.")
+    return kernel if isinstance(kernel, Kernel) else Custom(kernel)
+
+
+def bind(kernel: KernelLike, points: Array) -> Kernel:
+    """Ready any kernel or function for `jit` on the rows of `points`."""
+    return as_kernel(kernel).bind(jax.ShapeDtypeStruct(points.shape[-1:], points.dtype))
