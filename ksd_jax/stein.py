@@ -19,7 +19,7 @@ from ksd_jax.target import LogDensity, Target, as_target
 
 Scored = tuple[Array, Array]  # points and their scores, each (N, d)
 
-_UNROLLED_COORDINATES = 16
+_UNROLLED_COORDINATES = 64
 
 
 class SteinPairs(Module):
@@ -57,11 +57,9 @@ def _coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array) -> li
     dim = len(arrays[0])
 
     def add(totals: list[Array], first: Array | int, count: int) -> list[Array]:
+        block = [lax.dynamic_slice_in_dim(array, first, count) for array in arrays]
         for k in range(count):
-            rows = (
-                lax.dynamic_index_in_dim(a, first + k, keepdims=False, allow_negative_indices=False) for a in arrays
-            )
-            totals = [total + term for total, term in zip(totals, summands(*rows), strict=True)]
+            totals = [a + b for a, b in zip(totals, summands(*(rows[k] for rows in block)), strict=True)]
         return totals
 
     rounds = (dim - 1) // _UNROLLED_COORDINATES

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax.kernels import IMQ, Kernel
+from ksd_jax.kernels import IMQ, Kernel, matmul
 from ksd_jax.pytree import Module
 from ksd_jax.tools import geometry
 from ksd_jax.tools.problem import Problem
 
-_ROWS = 2**15
+_ROWS = 2**14
 _EACH, _RADIUS = 0.3, 3.0  # the weights of each moment, and of the mean squared radius
 
 
@@ -31,10 +31,11 @@ class Moments(Module):
     spread: Array
 
     def features(self, points: Array, modes: Array) -> Array:
-        """Rows of 2 d + 1 features, whose mean is zero under the target."""
-        dim, offsets = points.shape[1], points - self.centres[modes]
-        errors = (jnp.hstack([offsets, offsets**2]) - self.expected) / self.spread
-        return jnp.column_stack([_EACH**0.5 * errors, (_RADIUS / dim) ** 0.5 * jnp.sum(errors[:, dim:], axis=1)])
+        """2 d + 1 features of each column of `points`, whose mean is zero under the target."""
+        dim, offsets = len(points), points - (self.centres.T if len(self.centres) == 1 else self.centres.T[:, modes])
+        errors = (jnp.vstack([offsets, offsets**2]) - self.expected[:, None]) / self.spread[:, None]
+        radius = matmul(jnp.full(dim, (_RADIUS / dim) ** 0.5, errors.dtype), errors[dim:])
+        return jnp.vstack([_EACH**0.5 * errors, radius])
 
 
 def match_moments(problem: Problem) -> Moments:

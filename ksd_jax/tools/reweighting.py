@@ -1,24 +1,21 @@
 """Stein importance weights.
 
 References: Liu and Lee (2017), Black-box importance sampling; Li, Dwivedi and Mackey (2024), Debiased
-distribution compression.
+distribution compression; Chen, Epperly, Tropp and Webber (2022), Randomly pivoted Cholesky.
 """
 
-from functools import partial
-from typing import NamedTuple
-
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from scipy import linalg
 
 from ksd_jax import kernels, pairwise
 from ksd_jax.draws import as_draws
 from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.inputs import check_positive
-from ksd_jax.kernels import Kernel, KernelLike, matmul
+from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree
-from ksd_jax.stein import Scored, SteinPairs, stein_aligned
+from ksd_jax.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.target import LogDensity
 from ksd_jax.tools import geometry, simplex
 from ksd_jax.tools.problem import Problem, pose
@@ -27,27 +24,14 @@ _RANK = 256
 _STORED_ROWS = 4096  # a matrix up to this size, 128 MiB, is kept and not recomputed
 _TILE_FLOATS = 2**19
 _MAX_STEPS = 150
-_ROUNDING = 1e-11  # a ridge, relative to the diagonal, that keeps float64 matrices definite
+_NEGLIGIBLE = 1e-9  # a change of the squared KSD, relative to one draw's k_pi(x, x)
 _DEFAULT_RIDGE = 1e-2
+_INDEFINITE = "The kernel must be positive semi-definite, and smooth where two points coincide."
+
+_diagonal, _matvec = jax.jit(pairwise.diagonal), jax.jit(pairwise.matvec)
 
 
-class _Matrix(NamedTuple):
-    """The Stein matrix with a ridge: stored, or recomputed in tiles, or replaced by its model."""
-
-    model: simplex.Model
-    ridge: Array
-    stored: Array | None = None
-    source: tuple[SteinPairs, Scored] | None = None
-
-    def multiply(self, weights: Array) -> Array:
-        if self.stored is not None:
-            return matmul(self.stored, weights) + self.ridge * weights
-        if self.source is not None:
-            pairs, scored = self.source
-            return pairwise.matvec(pairs, scored, scored, weights) + self.ridge * weights
-        return self.model.multiply(weights)
-
-
+@jax.jit
 def _columns(pairs: SteinPairs, x: Scored, y: Scored) -> Array:
     """The whole matrix of x against y, for a y of bounded length."""
     count, dim = y[0].shape
@@ -59,35 +43,20 @@ def _columns(pairs: SteinPairs, x: Scored, y: Scored) -> Array:
     return pairwise.guarded(pairs, x, compute)
 
 
-@partial(jax.jit, static_argnames="exact")
-def _start(
-    kernel: Kernel, scored: Scored, landmarks: Array, members: Array, shares: Array, exact: bool
-) -> tuple[_Matrix, simplex.State]:
-    pairs, transposed = SteinPairs(kernel), (scored[0].T, scored[1].T)
-    diagonal = stein_aligned(kernel, transposed, transposed)
-    stored = _columns(pairs, scored, scored) if exact and len(diagonal) <= _STORED_ROWS else None
-    chosen = scored[0][landmarks], scored[1][landmarks]
-    columns = _columns(pairs, scored, chosen) if stored is None else stored[landmarks].T
-    root = jnp.linalg.cholesky(columns[landmarks] + jnp.diag(100 * _ROUNDING * diagonal[landmarks]))
-    factor = lax.linalg.triangular_solve(root, columns, lower=True, transpose_a=True)  # the Nystrom factor
-
-    ridge = (_ROUNDING if exact else _DEFAULT_RIDGE) * diagonal
-    remainder = jnp.maximum(diagonal - jnp.sum(factor**2, axis=1), 0) + ridge
-    if not exact:  # the Stein features of each coordinate's mean and variance, which a low rank may miss
-        features = jnp.hstack([scored[1], scored[0] * scored[1] + 1])
-        sizes = jnp.mean(jnp.abs(features[landmarks]), axis=0)
-        factor = jnp.hstack([factor, features / jnp.where(sizes > 0, sizes, 1)])
-    precision = members / diagonal[:, None]
-    stiffness = jnp.sqrt(members.sum(axis=0) / precision.sum(axis=0))  # of the size of a mode's diagonal
-    model = simplex.Model(factor, remainder, members * stiffness, shares * stiffness)
-    matrix = _Matrix(model, ridge, stored, (pairs, scored) if exact and stored is None else None)
-    weights = members / (diagonal[:, None] + stiffness**2)
-    return matrix, simplex.init(matrix.multiply, matmul(weights, shares / weights.sum(axis=0)))
-
-
-@jax.jit
-def _step(matrix: _Matrix, state: simplex.State) -> simplex.State:
-    return simplex.step(matrix.model, matrix.multiply, state)
+def _stein_matrix(kernel: KernelLike, problem: Problem, store: bool) -> simplex.Matrix:
+    """The Stein matrix in float64: stored, or recomputed in tiles when it is needed."""
+    points, scores = problem.points.astype(np.float64), problem.scores.astype(np.float64)
+    scored = jax.device_put((points, scores))
+    pairs = SteinPairs(kernels.bind(kernel, scored[0]))
+    if store:
+        stored = np.asarray(_columns(pairs, scored, scored)).T
+        multiply = lambda weights: linalg.blas.dsymv(1, stored, weights)
+        return simplex.Matrix(np.diagonal(stored), multiply, lambda pivots: stored[:, pivots], stored)
+    return simplex.Matrix(
+        np.asarray(_diagonal(pairs, scored)),
+        lambda weights: np.asarray(_matvec(pairs, scored, scored, weights)),
+        lambda pivots: np.array(_columns(pairs, scored, (points[pivots], scores[pivots]))),
+    )
 
 
 def _default_kernel(problem: Problem) -> Kernel:
@@ -96,11 +65,21 @@ def _default_kernel(problem: Problem) -> Kernel:
     return kernels.IMQ((2.0 * dim) ** 0.5) + (len(problem.shares) == 1) / dim * kernels.Linear()
 
 
-def _landmarks(problem: Problem) -> np.ndarray:
-    """Rows at random, burn-in last."""
-    order = np.random.default_rng(0).permutation(len(problem.points))[: 16 * _RANK]
-    atypical = ~geometry.is_typical(problem.points[order], problem.scores[order])
-    return order[np.argsort(atypical, kind="stable")[:_RANK]]
+def _program(problem: Problem, matrix: simplex.Matrix, exact: bool) -> tuple[simplex.Program, simplex.LowRank]:
+    """The problem to solve, and a first model of its matrix. For the default kernel, the model is the matrix."""
+    count, typical = len(problem.points), geometry.is_typical(problem.points, problem.scores)
+    rank = min(count, _RANK if matrix.stored is None else 2 * simplex.PIVOT_BLOCK)
+    priority = np.where(typical, 1, 1e-12) / matrix.diagonal  # spend no rank on burn-in
+    model = matrix.refine(simplex.LowRank(np.zeros((count, 0)), matrix.diagonal), rank, priority)
+    if not exact:
+        # The Stein features of each coordinate's mean and variance, which a low rank may miss.
+        features = np.hstack([problem.scores, problem.points * problem.scores + 1])
+        sizes = np.mean(np.abs(features[typical]), axis=0)
+        factor = model.joined(features / np.where(sizes > 0, sizes, 1))
+        model = simplex.LowRank(factor, model.remainder + _DEFAULT_RIDGE * matrix.diagonal)
+        matrix = matrix._replace(multiply=model.multiply)
+    max_rank = exact * (2 * _RANK if matrix.stored is None else count)
+    return simplex.Program(matrix, problem.modes, problem.shares, max_rank), model
 
 
 def reweight(
@@ -141,31 +120,38 @@ def reweight(
     """
     draws = as_draws(log_density, samples, chains)
     (count, dim), exact = draws.points.shape, kernel is not None
-    tolerance = (1e-7 if exact and count <= _STORED_ROWS else 1e-2) if tolerance is None else tolerance
+    store = exact and count <= _STORED_ROWS
+    tolerance = (1e-7 if store else 1e-2) if tolerance is None else tolerance
     check_positive(tolerance, "tolerance")
-    require_memory(5 * 8 * (_RANK + 2 * dim) * count, f"reweight on {count:,} draws", "Call `thin` first.")
+    columns = 2 * _RANK if exact else _RANK + 2 * dim
+    require_memory(3 * 8 * columns * count, f"reweight on {count:,} draws", "Call `thin` first.")
     problem = pose(draws, adapt=not exact)
-    members = (problem.modes[:, None] == np.arange(len(problem.shares))).astype(np.float64)
 
-    def normalised(state: simplex.State) -> Array:
-        weights = np.asarray(state.weights)
-        weights = weights * (problem.shares / (weights @ members))[problem.modes]
-        return jax.device_put(weights.astype(draws.points.dtype).reshape(draws.shape))
+    def finished(state: simplex.State) -> bool:
+        return state.gap <= tolerance * state.value + _NEGLIGIBLE * program.scales.min()
+
+    def advance(state: simplex.State, budget: int) -> simplex.State:
+        if state.steps == _MAX_STEPS or np.isnan(state.gap):
+            raise ValueError(f"reweight found no minimum in {state.steps} steps. {_INDEFINITE} Try a larger tolerance.")
+        return program.step(state)
+
+    def weights(state: simplex.State) -> Array:
+        return jax.device_put(program.normalize(state.weights).astype(draws.points.dtype).reshape(draws.shape))
 
     with jax.enable_x64(True):
-        scored = jax.device_put((problem.points.astype(np.float64), problem.scores.astype(np.float64)))
-        bound = kernels.bind(_default_kernel(problem) if kernel is None else kernel, scored[0])
-        matrix, state = _start(bound, scored, _landmarks(problem), members, problem.shares, exact)
-        finished = lambda state: not float(state.gap) > tolerance or int(state.steps) == _MAX_STEPS
+        matrix = _stein_matrix(_default_kernel(problem) if kernel is None else kernel, problem, store)
+        if not np.isfinite(matrix.diagonal).all():
+            raise explain_non_finite(draws.target, draws.points, draws.name)
+        if matrix.diagonal.min() <= 0:
+            raise ValueError(f"k_pi(x, x) is not positive at row {matrix.diagonal.argmin()}. {_INDEFINITE}")
         try:
-            state = Driver(None, progress=progress).run(
-                "Stein weights", lambda s, _: _step(matrix, s), state, finished=finished, count=lambda s: int(s.steps)
+            program, model = _program(problem, matrix, exact)
+            driver = Driver(None, progress=progress)
+            state = driver.run(
+                "Stein weights", advance, program.init(model), finished=finished, count=lambda s: s.steps
             )
+        except linalg.LinAlgError as error:
+            raise ValueError(f"The Stein matrix has a negative eigenvalue. {_INDEFINITE}") from error
         except Interrupted as interruption:
-            raise Interrupted(normalised(interruption.result)) from None
-    if not 0 <= float(state.gap) <= max(tolerance, 1e-2):
-        raise ValueError(
-            f"reweight found no minimum in {int(state.steps)} steps (relative gap {float(state.gap):.2g}). The kernel "
-            "must be positive semi-definite, and smooth where two points coincide."
-        )
-    return normalised(state)
+            raise Interrupted(weights(interruption.result)) from None
+    return weights(state)

@@ -1,104 +1,167 @@
 """Minimise w' K w over w >= 0, with a fixed mass in each group, in memory linear in len(w).
 
-The method is Mehrotra's interior point, which takes a few tens of steps however ill-conditioned K is. A
-low-rank model of K solves each Newton system, either outright or as the preconditioner of conjugate
-gradients. The masses enter as a quadratic penalty. For one group that is exact after normalising,
-because w' K w is homogeneous.
+The method is Mehrotra's interior point, which takes a few tens of steps however ill-conditioned K is.
+Conjugate gradients solve each Newton system, preconditioned by a low-rank model of K whose rank doubles
+whenever they are slow. The masses enter as a quadratic penalty. For one group that is exact after
+normalising, because w' K w is homogeneous.
+
+It runs on the host in float64, where a growing rank costs no compilation. Every product uses SciPy's BLAS:
+NumPy's has a second pool of threads, and the two would fight.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from scipy import linalg
+from scipy.linalg import blas
 
-from ksd_jax.kernels import matmul
+Operator = Callable[[np.ndarray], np.ndarray]
 
-Operator = Callable[[Array], Array]
+PIVOT_BLOCK = 32
+_JITTER = 1e-9  # relative to the diagonal; below it the Woodbury identity keeps no digits
+_CG_TOLERANCE, _CG_SLOW, _CG_STEPS = 0.02, 10, 100
 
-_CG_TOLERANCE, _CG_STEPS = 0.03, 60
+
+class LowRank(NamedTuple):
+    """The matrix factor @ factor.T + diag(remainder). The factor is in Fortran order."""
+
+    factor: np.ndarray
+    remainder: np.ndarray
+
+    def multiply(self, weights: np.ndarray) -> np.ndarray:
+        return blas.dgemv(1, self.factor, blas.dgemv(1, self.factor, weights, trans=1)) + self.remainder * weights
+
+    def joined(self, columns: np.ndarray) -> np.ndarray:
+        return np.vstack([self.factor.T, np.ascontiguousarray(columns.T)]).T
+
+    def inverse(self, columns: np.ndarray, diagonal: np.ndarray) -> Operator:
+        """The inverse after adding columns @ columns.T + diag(diagonal), by the Woodbury identity."""
+        root, scaled = (self.remainder + diagonal) ** -0.5, self.joined(columns)
+        scaled *= root[:, None]
+        solve = _cholesky(blas.dsyrk(1, scaled, trans=1, lower=1), 1.0)
+        return lambda b: root * (root * b - blas.dgemv(1, scaled, solve(blas.dgemv(1, scaled, root * b, trans=1))))
 
 
-class Model(NamedTuple):
-    """K is about factor @ factor.T + diag(remainder). The penalty is |groups.T @ w - masses|^2."""
+def _cholesky(matrix: np.ndarray, diagonal: np.ndarray | float) -> Operator:
+    """Solve with matrix + diag(diagonal), from its lower triangle, which is overwritten."""
+    matrix[np.diag_indices(len(matrix))] += diagonal
+    root, _ = linalg.cho_factor(matrix, lower=True, overwrite_a=True, check_finite=False)
+    return lambda b: blas.dtrsv(root, blas.dtrsv(root, b, lower=1), lower=1, trans=1)
 
-    factor: Array  # (N, rank)
-    remainder: Array
-    groups: Array  # (N, groups): scaled indicators
-    masses: Array
 
-    def multiply(self, weights: Array) -> Array:
-        return matmul(self.factor, matmul(weights, self.factor)) + self.remainder * weights
+class Matrix(NamedTuple):
+    """Access to a positive semi-definite K."""
+
+    diagonal: np.ndarray
+    multiply: Operator
+    columns: Operator  # from indices
+    stored: np.ndarray | None = None
+
+    def refine(self, model: LowRank, rank: int, priority: np.ndarray) -> LowRank:
+        """Raise the rank by blocks of pivots, drawn where priority * remainder is large (RPCholesky)."""
+        (count, first), remainder = model.factor.shape, model.remainder
+        block = min(PIVOT_BLOCK, count)
+        factor = model.joined(np.zeros((count, max(rank - first, 0) // block * block), order="F"))
+        priority = priority / np.random.default_rng(first).exponential(size=count)
+        for start in range(first, factor.shape[1], block):
+            pivots = np.argpartition(-priority * remainder, block - 1)[:block]
+            residual = np.asfortranarray(self.columns(pivots))
+            if start:
+                residual -= blas.dgemm(1, factor[:, :start], factor[pivots, :start].T)
+            root = linalg.cholesky(residual[pivots] + np.diag(_JITTER * self.diagonal[pivots]), check_finite=False)
+            factor[:, start : start + block] = new = blas.dtrsm(1, root, residual, side=1)
+            remainder = np.maximum(remainder - np.einsum("ij,ij->i", new, new), 0)
+        return LowRank(factor, remainder)
 
 
 class State(NamedTuple):
-    weights: Array
-    product: Array  # K @ weights
-    slack: Array  # the multipliers of w >= 0
-    gap: Array  # the duality gap and the dual residual, relative to w' K w
-    steps: Array
+    weights: np.ndarray
+    product: np.ndarray  # K @ weights
+    slack: np.ndarray  # the multipliers of w >= 0
+    model: LowRank | None  # None once factorising the stored K is cheaper
+    gap: float  # the duality gap and the dual residual: about how far w' K w can still fall
+    steps: int
+
+    @property
+    def value(self) -> float:
+        return float(np.sum(self.weights * self.product))
 
 
-def _gradient(model: Model, weights: Array, product: Array) -> Array:
-    return product + matmul(model.groups, matmul(weights, model.groups) - model.masses)
-
-
-def init(multiply: Operator, weights: Array) -> State:
-    """Start on the central path, from positive weights with the right masses."""
-    product = multiply(weights)
-    slack = jnp.mean(jnp.abs(product * weights)) / weights
-    return State(weights, product, slack, jnp.full((), jnp.inf, weights.dtype), jnp.int32(0))
-
-
-def _inverse(factor: Array, diagonal: Array) -> Operator:
-    """(factor @ factor.T + diag(diagonal))^-1 by the Woodbury identity."""
-    root = lax.rsqrt(diagonal)
-    scaled = factor * root[:, None]
-    core = jax.scipy.linalg.cho_factor(jnp.eye(factor.shape[1], dtype=factor.dtype) + matmul(scaled.T, scaled))
-    return lambda b: root * (root * b - matmul(scaled, jax.scipy.linalg.cho_solve(core, matmul(root * b, scaled))))
-
-
-def _conjugate_gradients(multiply: Operator, rest: Operator, inverse: Operator, b: Array) -> tuple[Array, Array]:
-    """Roughly solve (multiply + rest) x = b. Return multiply(x) too, which spares the caller a pair sum."""
-    first = inverse(b)
-    goal = _CG_TOLERANCE**2 * jnp.vdot(b, first)
-
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, product, residual, direction, size, count = carry
+def _conjugate_gradients(
+    multiply: Operator, rest: Operator, inverse: Operator, residual: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Roughly solve (multiply + rest) x = residual. Return x, multiply(x) and the number of products."""
+    x, product, direction = np.zeros_like(residual), np.zeros_like(residual), inverse(residual)
+    size, count = blas.ddot(residual, direction), 0
+    goal = _CG_TOLERANCE**2 * size
+    while size > goal > 0 and count < _CG_STEPS:
         change = multiply(direction)
         image = change + rest(direction)
-        length = size / jnp.vdot(direction, image)
-        residual -= length * image
-        new = jnp.vdot(residual, preconditioned := inverse(residual))
-        direction, x = preconditioned + new / size * direction, x + length * direction
-        return x, product + length * change, residual, direction, new, count + 1
-
-    start: tuple[Array, ...] = (jnp.zeros_like(b), jnp.zeros_like(b), b, first, jnp.vdot(b, first), jnp.int32(0))
-    x, product, *_ = lax.while_loop(lambda carry: (carry[4] > goal) & (carry[5] < _CG_STEPS), step, start)
-    return x, product
+        length = size / blas.ddot(direction, image)
+        x, product, residual = x + length * direction, product + length * change, residual - length * image
+        previous, size = size, blas.ddot(residual, preconditioned := inverse(residual))
+        direction, count = preconditioned + size / previous * direction, count + 1
+    return x, product, count
 
 
-def step(model: Model, multiply: Operator, state: State) -> State:
-    """One predictor-corrector step. `multiply` applies K."""
-    weights, product, slack = state.weights, state.product, state.slack
-    gradient, barrier = _gradient(model, weights, product), slack / weights
-    inverse = _inverse(jnp.hstack([model.factor, model.groups]), barrier + model.remainder)
+class Program:
+    """The problem: K, the group of each weight, the mass of each group, and the largest rank to hold."""
 
-    def follow(move: Array, target: Array | float) -> tuple[Array, Array]:
-        """The matching move of the slack, and the longest step that keeps both positive."""
-        dual = target / weights - slack - barrier * move
-        return dual, 1 / jnp.maximum(1, jnp.max(-jnp.minimum(move / weights, dual / slack)) / 0.995)
+    def __init__(self, matrix: Matrix, groups: np.ndarray, masses: np.ndarray, max_rank: int) -> None:
+        self.matrix, self.groups, self.masses, self.max_rank = matrix, groups, masses, max_rank
+        self.scales = np.bincount(groups) / np.bincount(groups, 1 / matrix.diagonal)  # a typical diagonal of each
+        self.indicators = (groups[:, None] == np.arange(len(masses))) * np.sqrt(self.scales)
 
-    move = inverse(-gradient)
-    dual, length = follow(move, 0.0)
-    duality = jnp.mean(weights * slack)
-    predicted = jnp.mean((weights + length * move) * (slack + length * dual))
-    target = duality * jnp.maximum((predicted / duality) ** 3, 0.01) - length * move * dual
+    def normalize(self, weights: np.ndarray) -> np.ndarray:
+        return weights * (self.masses / np.bincount(self.groups, weights))[self.groups]
 
-    rest = lambda x: barrier * x + matmul(model.groups, matmul(x, model.groups))
-    move, change = _conjugate_gradients(multiply, rest, inverse, target / weights - gradient)
-    dual, length = follow(move, target)
-    weights, product, slack = weights + length * move, product + length * change, slack + length * dual
-    gap = jnp.vdot(weights, slack + jnp.abs(_gradient(model, weights, product) - slack))
-    return State(weights, product, slack, gap / jnp.vdot(weights, product), state.steps + 1)
+    def _penalty(self, weights: np.ndarray, masses: np.ndarray | float) -> np.ndarray:
+        return (self.scales * (np.bincount(self.groups, weights) - masses))[self.groups]
+
+    def init(self, model: LowRank) -> State:
+        """Start on the central path."""
+        weights = self.normalize(1 / (self.matrix.diagonal + self.scales[self.groups]))
+        product = self.matrix.multiply(weights)
+        slack = (np.mean(np.abs(product * weights)) + _JITTER * self.scales.min()) / weights
+        return State(weights, product, slack, model, np.inf, 0)
+
+    def _inverse(self, model: LowRank | None, barrier: np.ndarray) -> Operator:
+        if model is not None:
+            return model.inverse(self.indicators, barrier + _JITTER * self.matrix.diagonal)
+        whole = blas.dsyrk(1, self.indicators, 1, self.matrix.stored, lower=1)
+        return _cholesky(whole, barrier + _JITTER / 100 * self.matrix.diagonal)
+
+    def _improve(self, model: LowRank, barrier: np.ndarray) -> LowRank | None:
+        """Double the rank, on the weights that the barrier leaves free."""
+        rank = 2 * model.factor.shape[1]
+        if self.matrix.stored is not None and 2 * rank > len(barrier):
+            return None
+        if rank > self.max_rank:
+            return model
+        return self.matrix.refine(model, rank, 1 / (barrier + model.remainder))
+
+    def step(self, state: State) -> State:
+        """One predictor-corrector step."""
+        weights, product, slack, model = state[:4]
+        gradient, barrier = product + self._penalty(weights, self.masses), slack / weights
+        inverse = self._inverse(model, barrier)
+
+        def follow(move: np.ndarray, target: np.ndarray | float) -> tuple[np.ndarray, float]:
+            """The matching move of the slack, and the longest step that keeps both positive."""
+            dual = target / weights - slack - barrier * move
+            return dual, 1 / max(1, -np.minimum(move / weights, dual / slack).min() / 0.995)
+
+        move = inverse(-gradient)
+        dual, length = follow(move, 0.0)
+        duality, predicted = np.mean(weights * slack), np.mean((weights + length * move) * (slack + length * dual))
+        target = duality * max((predicted / duality) ** 3, 1e-3) - length * move * dual
+
+        rest = lambda x: barrier * x + self._penalty(x, 0.0)
+        move, change, count = _conjugate_gradients(self.matrix.multiply, rest, inverse, target / weights - gradient)
+        dual, length = follow(move, target)
+        weights, product, slack = weights + length * move, product + length * change, slack + length * dual
+        gap = np.sum(weights * (slack + np.abs(product + self._penalty(weights, self.masses) - slack)))
+        if model is not None and count > _CG_SLOW:
+            model = self._improve(model, slack / weights)
+        return State(weights, product, slack, model, float(gap), state.steps + 1)

@@ -32,7 +32,7 @@ class _Pool(NamedTuple):
 
     points: Array  # (d, N)
     scores: Array
-    modes: Array
+    modes: Array | None
     features: Array | None  # of the default kernel's `Moments`
     drift: Array | None = None  # added to the cost at every step
 
@@ -43,26 +43,33 @@ class _Selection(NamedTuple):
     picked: Array
 
 
+def _fill(rows: Array) -> Array:
+    """Whole lanes, by repeating the last row."""
+    return jnp.concatenate([rows, jnp.broadcast_to(rows[-1], (-len(rows) % _LANE, *rows.shape[1:]))])
+
+
 def _argmin(values: Array) -> Array:
     """`jnp.argmin` in two levels, because a plain minimum vectorises and an argmin does not."""
-    lanes = jnp.pad(values, (0, -len(values) % _LANE), constant_values=jnp.inf).reshape(-1, _LANE)
+    lanes = values.reshape(-1, _LANE)
     lane = jnp.argmin(lanes.min(axis=1))
     return (lane * _LANE + jnp.argmin(lanes[lane])).astype(jnp.int32)
 
 
 @jax.jit
 def _start(kernel: Kernel, moments: Moments | None, points: Array, scores: Array, modes: Array) -> tuple[_Pool, Array]:
-    x, s = points.T, scores.T
-    features = None if moments is None else moments.features(points, modes).T
+    x, s, modes = lax.optimization_barrier((_fill(points).T, _fill(scores).T, _fill(modes)))
+    features = None if moments is None else lax.optimization_barrier(moments.features(x, modes))
     cost = stein_aligned(kernel, (x, s), (x, s))
-    return _Pool(x, s, modes, features), cost if features is None else cost + jnp.sum(features**2, axis=0)
+    if features is None:
+        return _Pool(x, s, None, None), cost
+    return _Pool(x, s, modes, features), cost + kernels.matmul(jnp.ones(len(features), x.dtype), features**2)
 
 
 @jax.jit
 def _select(kernel: Kernel, pool: _Pool, schedule: Array, selection: _Selection, stop: Array) -> _Selection:
     def step(selection: _Selection) -> _Selection:
         cost, indices, count = selection
-        best = _argmin(jnp.where(pool.modes == schedule[count], cost, jnp.inf))
+        best = _argmin(cost if pool.modes is None else jnp.where(pool.modes == schedule[count], cost, jnp.inf))
         chosen = pool.points[:, best, None], pool.scores[:, best, None]
         cost += 2 * stein_aligned(kernel, (pool.points, pool.scores), chosen)
         if pool.features is not None:
@@ -83,7 +90,7 @@ def _regularisers(target: Target, points: Array, axes: Array) -> tuple[Array, Ar
 
         return lax.scan(along, jnp.zeros(len(block), block.dtype), axes.T)[0]
 
-    return target.evaluate(points)[0], pairwise.map_rows(convexity, points, _LAPLACIAN_ROWS)
+    return _fill(target.evaluate(points)[0]), _fill(pairwise.map_rows(convexity, points, _LAPLACIAN_ROWS))
 
 
 def thin(
@@ -145,7 +152,7 @@ def thin(
         return _select(bound, pool, schedule, selection, np.int32(min(int(selection.picked) + budget, size)))
 
     def indices(selection: _Selection) -> Array | tuple[Array, Array]:
-        flat = np.asarray(selection.indices)[: int(selection.picked)]
+        flat = np.minimum(np.asarray(selection.indices)[: int(selection.picked)], len(draws.points) - 1)
         return jax.device_put(flat if len(draws.shape) == 1 else np.divmod(flat, np.int32(draws.shape[1])))
 
     start = _Selection(cost, *jax.device_put((np.zeros(size, np.int32), np.int32(0))))

@@ -1,0 +1,49 @@
+"""Particles as ArviZ data. Install the extra `ksd-jax[arviz]`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ksd_jax.inputs import Layout, as_cloud
+from ksd_jax.pytree import PyTree
+from ksd_jax.result import Result
+
+_NOTE = "Interacting particles, not a Markov chain: R-hat, ESS and MCSE do not apply."
+
+
+def to_arviz(
+    result: Result | PyTree,
+    *,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+) -> Any:
+    """The particles as a posterior group: `InferenceData` on ArviZ 0.23, and a `DataTree` on ArviZ 1.
+
+    They fill the draw axis of a single "chain". But particles are not a chain, so R-hat, ESS and MCSE do
+    not apply: ask for `arviz.summary(data, kind="stats")`.
+
+    Args:
+        result: A `Result`, or particles with a leading axis. Nested names are joined by dots, and a
+            plain array is called "x".
+        coords: Labels along each named dimension, as in ArviZ.
+        dims: The names of each variable's own dimensions, as in ArviZ.
+
+    >>> to_arviz({"mu": np.zeros((256, 3))}).posterior["mu"].shape
+    (1, 256, 3)
+    """
+    import arviz
+
+    particles = result.particles if isinstance(result, Result) else result
+    layout = as_cloud(particles)[1]
+    names = Layout(layout.structure, ((),) * len(layout.shapes)).names
+    leaves = layout.structure.flatten_up_to(jax.device_get(particles))
+    posterior = {name: np.asarray(leaf)[None] for name, leaf in zip(names, leaves, strict=True)}
+    options: dict[str, Any] = {"coords": coords, "dims": {name: list(axes) for name, axes in (dims or {}).items()}}
+    if arviz.__version__.startswith("0."):  # it would accept the newer form, and silently build nonsense
+        data = arviz.from_dict(posterior=posterior, **options)
+    else:
+        data = arviz.from_dict({"posterior": posterior}, **options)
+    data.posterior.attrs.update(inference_library="ksd_jax", note=_NOTE)
+    return data

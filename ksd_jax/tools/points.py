@@ -1,0 +1,192 @@
+"""Stein points. Reference: Chen, Mackey, Gorham, Briol and Oates (2018), Stein points."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax import kernels, pairwise
+from ksd_jax.draws import as_draws
+from ksd_jax.driver import Driver, Interrupted
+from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
+from ksd_jax.kernels import Kernel, KernelLike, matmul
+from ksd_jax.pytree import Module, PyTree, select
+from ksd_jax.sampling import sample
+from ksd_jax.stein import SteinPairs, explain_non_finite
+from ksd_jax.target import LogDensity, Target, as_target
+from ksd_jax.tools import geometry
+from ksd_jax.tools.moments import Moments, greedy_kernel, match_moments
+from ksd_jax.tools.problem import Problem, on_host
+
+_CANDIDATES, _FINALISTS, _REFINEMENTS = 256, 4, 16
+
+
+class _Cloud(NamedTuple):
+    """Room for all the points, of which the first `placed` are there."""
+
+    points: Array
+    scores: Array
+    placed: Array
+
+
+class _Search(Module):
+    """Where to look for the next point, and what it costs."""
+
+    target: Target
+    kernel: Kernel
+    moments: Moments | None  # None for a given kernel, which also stays in the user's coordinates
+    centre: Array
+    axes: Array
+    inverse: Array
+    pilot: Array  # sorted by mode
+    edges: Array  # where each mode's rows begin and end
+    schedule: Array  # the mode of each point
+
+    def seen_by_kernel(self, points: Array, scores: Array) -> tuple[Array, Array]:
+        if self.moments is None:
+            return points, scores
+        return matmul(points - self.centre, self.inverse.T), matmul(scores, self.axes)
+
+    def cost(self, cloud: _Cloud, candidates: Array) -> Array:
+        """How much each candidate would add to the sum of the Stein matrix."""
+        placed = (jnp.arange(len(cloud.points)) < cloud.placed).astype(candidates.dtype)
+        x, s = self.seen_by_kernel(candidates, self.target.scores(candidates))
+        others = self.seen_by_kernel(cloud.points, cloud.scores)
+        cost = pairwise.diagonal(SteinPairs(self.kernel), (x, s))
+        cost += 2 * pairwise.matvec(SteinPairs(self.kernel), (x, s), others, placed)
+        if self.moments is not None:
+            features = self.moments.features(x.T, self.schedule[cloud.placed, None])
+            drift = matmul(self.moments.features(others[0].T, self.schedule), placed)
+            cost += jnp.sum(features * (features + 2 * drift[:, None]), axis=0)
+        return cost
+
+    def add(self, key: Array, cloud: _Cloud) -> _Cloud:
+        """Screen random points near the pilot draws, and refine the best few by gradient steps."""
+        mode = self.schedule[cloud.placed]
+        uniform = jax.random.uniform(jax.random.fold_in(key, cloud.placed), (3, _CANDIDATES), self.pilot.dtype)
+        rows = self.edges[mode] + (uniform[:2] * (self.edges[mode + 1] - self.edges[mode])).astype(jnp.int32)
+        parents, mates = self.pilot[rows]
+        candidates = parents + (uniform[2, :, None] - 0.5) * (mates - parents)
+        # A candidate outside the support has a NaN score, which would spread through its tile's centring.
+        inside = lambda x: jnp.all(jnp.isfinite(self.target.scores(x)), axis=1, keepdims=True)
+        candidates = jnp.where(inside(candidates), candidates, parents)
+        best = candidates[lax.top_k(-self.cost(cloud, candidates), _FINALISTS)[1]]
+        radius = 0.1 * jnp.sqrt(jnp.mean(jnp.sum(matmul(mates - parents, self.inverse.T) ** 2, axis=1)))
+
+        def refine(_: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            point, cost, direction, radius = carry
+            trial = point + radius * direction
+            value, gradient = jax.value_and_grad(lambda x: self.cost(cloud, x[None])[0])(trial)
+            slope = matmul(gradient, self.axes)
+            downhill = jnp.nan_to_num(-matmul(self.axes, slope) / jnp.linalg.norm(slope))
+            return select(value < cost, (trial, value, downhill, 1.3 * radius), (point, cost, direction, radius / 3))
+
+        def descend(point: Array) -> tuple[Array, Array]:
+            start = point, jnp.full((), jnp.inf, point.dtype), jnp.zeros_like(point), radius
+            return lax.fori_loop(0, _REFINEMENTS, refine, start)[:2]
+
+        points, costs = jax.vmap(descend)(best)
+        point = jnp.where(jnp.isfinite(costs.min()), points[jnp.argmin(costs)], jnp.nan)
+        score = self.target.scores(point[None])[0]
+        return _Cloud(
+            cloud.points.at[cloud.placed].set(point), cloud.scores.at[cloud.placed].set(score), cloud.placed + 1
+        )
+
+
+@jax.jit
+def _grow(search: _Search, key: Array, cloud: _Cloud, stop: Array) -> _Cloud:
+    return lax.while_loop(lambda cloud: cloud.placed < stop, lambda cloud: search.add(key, cloud), cloud)
+
+
+def _scored(log_density: LogDensity, cloud: PyTree, layout: Layout, dtype: np.dtype, name: str) -> list[np.ndarray]:
+    given = as_cloud(cloud, name)[1]
+    if given != layout:
+        raise ValueError(
+            f"{name} must hold points like initial_position, along a leading axis: {layout.structure} with "
+            f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
+        )
+    return [array.astype(dtype) for array in on_host(as_draws(log_density, cloud, False, name))]
+
+
+def stein_points(
+    log_density: LogDensity,
+    initial_position: PyTree,
+    size: int,
+    *,
+    key: Array,
+    existing: PyTree = None,
+    pilot: PyTree = None,
+    kernel: KernelLike | None = None,
+    progress: bool = True,
+) -> PyTree:
+    """Grow a point set greedily: each new point is the one that most lowers the KSD of the set so far.
+
+        next = argmin_x  k_pi(x, x) + 2 sum_{j placed} k_pi(x, x_j)
+
+    No point ever moves, so every prefix is a good set and a set can be extended later. That suits an
+    expensive simulator. For a fixed size, `sample` is more accurate. It takes O(size^2 d) time.
+
+    Args:
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant. The density
+            must vanish at the edge of its support.
+        initial_position: One point, from which `sample` finds the pilot draws.
+        size: How many points to return, those of `existing` included.
+        key: Seeds the search.
+        existing: Points to keep and extend, with a leading axis. They may come from anywhere.
+        pilot: Draws of the target, such as MCMC output, in place of those from `sample`. The search
+            starts near them, and each separated mode gets its share of them.
+        kernel: Used exactly as given. The default is that of `thin`, fitted to the pilot draws.
+        progress: Whether a long run shows a bar.
+
+    Returns:
+        The points in order, in the structure of the position, with a leading axis of length `size`.
+
+    >>> pilot = jnp.linspace(-3.0, 3.0, 50)
+    >>> points = stein_points(lambda x: -x**2 / 2, 0.0, 30, key=jax.random.key(0), pilot=pilot)
+    >>> round(float(points.std()), 1)
+    1.0
+    """
+    size, key = as_count(size, "size"), as_key(key)
+    position, layout = as_point(initial_position, "initial_position")
+    dtype, dim = position.dtype, layout.size
+    kept, kept_scores = np.zeros((2, 0, dim), dtype)
+    if existing is not None:
+        kept, kept_scores = _scored(log_density, existing, layout, dtype, "existing")
+    if size < len(kept):
+        raise ValueError(f"size counts the {len(kept)} existing points too, so it cannot be {size}.")
+    if pilot is None:
+        pilot = sample(log_density, initial_position, key=key, progress=progress).particles
+    x, s = _scored(log_density, pilot, layout, dtype, "pilot")
+    if (x == x[0]).all():
+        raise ValueError("pilot must hold draws that span the target, but its rows are all equal.")
+
+    shape = geometry.survey(x, s)
+    frame, modes, taken = shape.frame, shape.modes(x), shape.modes(kept)
+    members = geometry.typical_rows(x, s, modes)
+    whitened = Problem(frame.points(x), frame.scores(s), modes, shape.shares, frame)
+    further = geometry.apportion(shape.shares, size - len(kept), np.bincount(taken, minlength=len(members)))
+    search = _Search(
+        as_target(log_density, layout, dtype),
+        kernels.bind(greedy_kernel(dim) if kernel is None else kernel, position),
+        match_moments(whitened) if kernel is None else None,
+        *jax.device_put([a.astype(dtype) for a in (frame.centre, frame.matrix, np.linalg.inv(frame.matrix))]),
+        *jax.device_put([x[np.concatenate(members)], np.cumsum([0, *map(len, members)]), np.r_[taken, further]]),
+    )
+    # The empty rows hold a real point, which keeps every pair finite.
+    fill = lambda rows, spare: np.vstack([rows, np.tile(spare[members[0][0]], (size - len(rows), 1))])
+    cloud = _Cloud(*jax.device_put((fill(kept, x), fill(kept_scores, s), np.int32(len(kept)))))
+
+    count = lambda cloud: int(cloud.placed)
+    advance = lambda cloud, budget: _grow(search, key, cloud, np.int32(min(count(cloud) + budget, size)))
+    placed = lambda cloud: jax.device_put(layout.unflatten(np.asarray(cloud.points)[: count(cloud)]))
+    try:
+        cloud = Driver(None, progress=progress).run(
+            "Stein points", advance, cloud, finished=lambda c: count(c) == size, count=count, total=size, unit="point"
+        )
+    except Interrupted as interruption:
+        raise Interrupted(placed(interruption.result)) from None
+    if not np.isfinite(np.asarray(cloud.points)).all():
+        raise explain_non_finite(search.target, search.pilot, "pilot")
+    return placed(cloud)

@@ -1,0 +1,73 @@
+import blackjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+import pytest
+from chains import FIXTURE as X
+from chains import normal
+
+import ksd_jax as kj
+from ksd_jax import interop
+
+KEY = jax.random.key(0)
+COUNTS = np.array([0, 3, 1])
+
+
+def model(counts, *, concentration):
+    rate = numpyro.sample("rate", dist.Gamma(3.0, 1.0))
+    shares = numpyro.sample("shares", dist.Dirichlet(concentration))
+    numpyro.deterministic("rates", rate * shares)
+    numpyro.sample("counts", dist.Multinomial(4, shares), obs=counts)
+
+
+def test_numpyro_particles_are_named_constrained_and_exact(float32):
+    particles = interop.sample_numpyro(model, COUNTS, concentration=np.array([2.0, 2.0, 2.0]), key=KEY).particles
+    assert jax.tree.map(jnp.shape, particles) == {"rate": (256,), "rates": (256, 3), "shares": (256, 3)}
+    rate, shares, mean = particles["rate"], particles["shares"], (2 + COUNTS) / 10
+    # Each limit is a third or less of the standard error of 256 independent draws.
+    assert rate.mean() == pytest.approx(3, abs=0.03)
+    assert rate.var() == pytest.approx(3, abs=0.12)
+    np.testing.assert_allclose(shares.mean(axis=0), mean, atol=0.002)
+    np.testing.assert_allclose(np.cov(shares.T, ddof=0), (np.diag(mean) - np.outer(mean, mean)) / 11, atol=5e-4)
+    np.testing.assert_allclose(particles["rates"], rate[:, None] * shares, rtol=1e-5)
+
+
+def test_numpyro_coordinates_and_jacobian(float32):
+    target = interop.from_numpyro(model, COUNTS, concentration=np.ones(3), key=jax.random.PRNGKey(0))
+    free = {"rate": X[:, 0], "shares": X}
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), jax.jit(lambda z: target.unconstrain(target.constrain(z)))(free), free)
+    score = jax.jit(jax.grad(target.log_density))({"rate": 0.5, "shares": X[0]})
+    assert score["rate"] == pytest.approx(3 - np.exp(0.5), rel=1e-5)
+
+
+def test_numpyro_models_without_a_score_are_refused():
+    with pytest.raises(ValueError, match=r"\['count'\] are discrete"):
+        interop.sample_numpyro(lambda: numpyro.sample("count", dist.Poisson(2.0)), key=KEY)
+    with pytest.raises(ValueError, match="no latent site"):
+        interop.sample_numpyro(lambda: numpyro.sample("x", dist.Normal(), obs=1.0), key=KEY)
+
+
+def test_arviz_gets_one_chain_of_named_draws():
+    import arviz
+
+    result = kj.Result({"beta": X, "prior": {"scale": X[:, 0]}}, np.float64(0), kj.Status.CONVERGED, np.zeros(1))
+    data = interop.to_arviz(result, coords={"feature": ["age", "dose"]}, dims={"beta": ["feature"]})
+    np.testing.assert_array_equal(data.posterior["beta"].sel(feature="dose"), X[None, :, 1])
+    assert data.posterior["prior.scale"].dims == ("chain", "draw")
+    assert "R-hat" in data.posterior.attrs["note"]
+    assert len(arviz.summary(data, kind="stats")) == 3
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "run", "target"),
+    [(kj.ksd_descent, kj.descend, normal), (kj.svgd_algorithm, kj.svgd, normal), (kj.mmd_descent, kj.descend_mmd, X)],
+)
+def test_the_blackjax_driver_runs_our_algorithms(algorithm, run, target):
+    options = {"kernel": kj.Gaussian(2.0), "optimizer": optax.sgd(0.1)}
+    state, (_, info) = blackjax.util.run_inference_algorithm(KEY, algorithm(target, **options), 10, initial_position=X[:3])
+    result = run(target, X[:3], max_steps=10, **options)
+    np.testing.assert_allclose(state.particles, result.particles, atol=1e-12)
+    np.testing.assert_allclose(info.loss, result.history[1:], atol=1e-12)

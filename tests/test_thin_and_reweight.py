@@ -1,0 +1,166 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from chains import FIXTURE, imq_stein_matrix, metropolis, mixture, normal
+from scipy import optimize, special
+
+import ksd_jax as kj
+from ksd_jax.tools import geometry, reweighting
+
+
+def greedy(matrix, size):
+    cost, picked = np.diag(matrix).copy(), []
+    for _ in range(size):
+        picked.append(int(cost.argmin()))
+        cost += 2 * matrix[picked[-1]]
+    return picked
+
+
+def test_thin_agrees_with_stein_thinning_kernax_and_coreax():
+    assert kj.thin(normal, FIXTURE, 6, kernel=kj.IMQ(1.0)).tolist() == [0, 11, 36, 9, 13, 12]
+
+
+def test_regularized_thinning_agrees_with_kernax():
+    two_modes = lambda x: jnp.logaddexp(-jnp.sum((x - 1) ** 2), -jnp.sum((x + 1) ** 2))
+    picked = kj.thin(two_modes, FIXTURE, 12, kernel=kj.IMQ(1.0), regularize=True)
+    assert picked.tolist() == [13, 3, 9, 7, 12, 23, 19, 21, 17, 24, 10, 31]  # kernax 0.3.0
+    with pytest.raises(ValueError, match="needs the log-density"):
+        kj.thin(-FIXTURE, FIXTURE, 12, kernel=kj.IMQ(1.0), regularize=True)
+
+
+@pytest.mark.parametrize(("count", "dim"), [(1, 1), (257, 3), (300, 70)])
+def test_thin_is_the_dense_greedy_rule(count, dim):
+    x, scores = np.random.default_rng(dim).normal(size=(2, count, dim))
+    assert kj.thin(scores, x, 20, kernel=kj.IMQ(1.5)).tolist() == greedy(imq_stein_matrix(x, scores, 1.5), 20)
+
+
+def test_thin_takes_sums_and_plain_functions():
+    imq = lambda x, y: (1 + jnp.sum((x - y) ** 2)) ** -0.5
+    x, products = FIXTURE, FIXTURE @ FIXTURE.T
+    linear = products * (1 + products) - np.diag(products)[:, None] - np.diag(products) + 2
+    assert kj.thin(-x, x, 15, kernel=0.3 * kj.Linear() + imq).tolist() == greedy(imq_stein_matrix(x, -x) + 0.3 * linear, 15)
+
+
+def exact_weights(matrix):
+    root = np.linalg.cholesky(matrix + 1e-12 * np.eye(len(matrix)))
+    weights = optimize.nnls(root.T, np.linalg.solve(root, np.ones(len(matrix))), maxiter=10**5)[0]
+    return weights / weights.sum()
+
+
+@pytest.mark.parametrize(
+    ("x", "goodpoints"),  # the KSD that goodpoints 0.6.3 reaches by `reopt_simplex`
+    [
+        (FIXTURE, 0.12711116696575828),
+        (np.random.default_rng(0).normal(0.3, 1, (500, 2)), 0.020318400356240413),
+        (np.random.default_rng(0).normal(0.3, 1, (500, 10)), 0.24590978278853137),
+    ],
+)
+def test_reweight_reaches_the_minimum(x, goodpoints):
+    matrix, weights = imq_stein_matrix(x, -x), np.asarray(kj.reweight(-x, x, kernel=kj.IMQ(1.0)))
+    best = exact_weights(matrix)
+    assert weights.min() >= 0
+    assert weights.sum() == pytest.approx(1)
+    assert weights @ matrix @ weights <= best @ matrix @ best * (1 + 1e-7) + 1e-9 * np.diag(matrix).mean()
+    assert np.sqrt(weights @ matrix @ weights) <= goodpoints * (1 + 1e-7)
+
+
+def test_reweight_without_storing_the_matrix(monkeypatch):
+    monkeypatch.setattr(reweighting, "_STORED_ROWS", 0)
+    x = np.random.default_rng(1).normal(0.3, 1, (600, 3))
+    x[:3] *= 1e3  # burn-in
+    x[100:200] = x[99]  # a stuck chain
+    matrix, weights = imq_stein_matrix(x, -x), np.asarray(kj.reweight(-x, x, kernel=kj.IMQ(1.0), tolerance=1e-4))
+    keep = np.r_[3:100, 200:600]
+    best = exact_weights(matrix[np.ix_(keep, keep)])
+    assert weights @ matrix @ weights <= best @ matrix[np.ix_(keep, keep)] @ best * (1 + 1e-4)
+
+
+def test_reweight_refuses_an_indefinite_kernel():
+    with pytest.raises(ValueError, match="positive semi-definite"):
+        kj.reweight(-FIXTURE, FIXTURE, kernel=kj.IMQ(1.0) - 0.9 * kj.IMQ(1.1) - 0.2 * kj.IMQ(3.0))
+
+
+SCALES = np.geomspace(1e-2, 1e2, 8)
+SHAPES = np.linspace(1.0, 4.0, 8)
+TARGETS = {
+    "gaussian": (lambda x: normal(x / SCALES), np.zeros(8), SCALES),
+    "skewed": (lambda x: jnp.sum(SHAPES * x - jnp.exp(x)), special.digamma(SHAPES), special.polygamma(1, SHAPES) ** 0.5),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_defaults_beat_plain_mcmc_by_the_error_of_moments(name):
+    log_density, mean, sd = TARGETS[name]
+    chains = metropolis(log_density, mean + 5 * sd, 0.75 * sd, 8000, chains=3)
+
+    def errors(x, weights=None):
+        centre = np.average(x, axis=0, weights=weights)
+        spread = np.average((x - centre) ** 2, axis=0, weights=weights) ** 0.5
+        return np.mean(((centre - mean) / sd) ** 2), np.mean((spread / sd - 1) ** 2)
+
+    rms = lambda values: np.mean(values, axis=0) ** 0.5
+    # The baselines have their burn-in removed for them. The tools get the whole chain.
+    thinned = rms([errors(x[np.asarray(kj.thin(log_density, x, 100))]) for x in chains])
+    assert (thinned < rms([errors(x[1000::70]) for x in chains]) / 2).all()
+    weighted = rms([errors(x[::8], np.asarray(kj.reweight(log_density, x[::8]))) for x in chains])
+    assert (weighted < rms([errors(x[1000::8]) for x in chains]) / 2).all()
+
+
+@pytest.mark.parametrize(
+    ("means", "scales", "weights"),
+    [
+        ([[-3, 0], [3, 0]], [1, 1], [0.2, 0.8]),
+        ([[-500, 500], [500, 0]], [1, 0.05], [0.9, 0.1]),
+    ],
+)
+def test_defaults_keep_the_weights_of_modes(means, scales, weights):
+    x, scores, component = mixture(np.random.default_rng(0), 2000, means, scales, weights)
+    share = np.mean(component(x))
+    assert np.mean(component(x[np.asarray(kj.thin(scores, x, 100))])) == pytest.approx(share, abs=0.011)
+    assert kj.reweight(scores, x) @ component(x) == pytest.approx(share, abs=0.011)
+    if scales == [1, 1]:  # the published rule evens them out
+        assert np.mean(component(x[np.asarray(kj.thin(scores, x, 100, kernel=kj.IMQ(2.0)))])) < share - 0.15
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_survey_finds_random_modes_and_ignores_burn_in(seed):
+    rng = np.random.default_rng(seed)
+    dim, count = rng.choice([1, 2, 5, 20]), rng.integers(1, 6)
+    directions = rng.normal(size=(count, dim))
+    means = 12 * np.arange(count)[:, None] * directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    x, scores, component = mixture(rng, 3000, means, rng.uniform(0.3, 1, count), rng.dirichlet(np.full(count, 5)))
+    expected = np.sort(np.bincount(component(x))) / len(x)
+    away = np.geomspace(1e4, 1e3, 60)[:, None] * rng.normal(size=dim)
+    x, scores = np.vstack([away, x]), np.vstack([-away, scores])
+    mixing = np.linalg.qr(rng.normal(size=(dim, dim)))[0] * 10 ** rng.uniform(-1, 1, dim)
+    shares = geometry.survey(x @ mixing.T + 1e4, scores @ np.linalg.inv(mixing)).shares
+    np.testing.assert_allclose(np.sort(shares), expected, atol=0.005)
+
+
+def test_whitening_is_exact_for_a_gaussian_from_biased_draws():
+    rng = np.random.default_rng(0)
+    root, x = rng.normal(size=(4, 4)), rng.exponential(size=(50, 4))
+    frame = geometry.whiten(x, -x @ np.linalg.inv(root @ root.T))
+    for axes in (frame.axes, frame.unrotated().axes):
+        np.testing.assert_allclose(axes @ axes.T, root @ root.T, rtol=1e-8)
+
+
+def test_float32_with_a_large_offset(float32):
+    z = np.random.default_rng(0).normal(0.5, 1.3, (2000, 2))
+    x, log_density = (1e4 + z).astype(np.float32), lambda x: normal(x - 1e4) + 1e6
+    picked, weights = z[np.asarray(kj.thin(log_density, x, 100))], kj.reweight(log_density, x)
+    assert weights.dtype == np.float32
+    np.testing.assert_allclose([picked.mean(0), picked.std(0) - 1], 0, atol=0.03)
+    np.testing.assert_allclose([np.asarray(weights) @ z, np.asarray(weights) @ z**2 - 1], 0, atol=0.01)
+    assert not jax.config.jax_enable_x64
+
+
+def test_new_data_compiles_nothing_and_changes_the_answer(compilations):
+    x = np.random.default_rng(0).normal(0, 2, (2000, 2))
+    for centre in (np.array([1.0, 0.0]), np.array([-1.0, 0.5])):
+        compilations.clear()
+        log_density = lambda point, centre=centre: normal(point - centre)
+        picked, weights = np.asarray(kj.thin(log_density, x, 100)), np.asarray(kj.reweight(log_density, x))
+        np.testing.assert_allclose([x[picked].mean(0), weights @ x], [centre, centre], atol=0.03)
+    assert compilations == []
