@@ -1,5 +1,6 @@
 """Timing and reporting, shared by the benchmarks."""
 
+import os
 import platform
 import resource
 import statistics
@@ -15,14 +16,14 @@ def seconds(function):
     return time.perf_counter() - start, result
 
 
-def race(contenders, rounds=5, window=0.15):
-    """Median seconds per call for each named function, after a warm-up call.
+def race(contenders, rounds=5, window=0.15, warm=False):
+    """Median seconds per call for each named function, after a warm-up call unless they are `warm`.
 
     The contenders take turns, so that a drift in the machine's speed touches all alike. The pause
     between turns lets the previous library's threads stop spinning.
     """
     samples = {name: [] for name in contenders}
-    for function in contenders.values():
+    for function in () if warm else contenders.values():
         seconds(function)
     for _ in range(rounds):
         for name, function in contenders.items():
@@ -35,9 +36,12 @@ def race(contenders, rounds=5, window=0.15):
 
 
 def peak_memory_gib():
-    """The peak resident memory of this process, on Linux."""
+    """The peak memory of the GPU, or on CPU that of this whole process as Linux counts it."""
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def machine():
-    return f"{jax.devices()[0].device_kind}, Python {platform.python_version()}, jax {jax.__version__}"
+    device = f"{os.cpu_count()} CPU cores" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    return f"{device}, Python {platform.python_version()}, jax {jax.__version__}"

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from tqdm.auto import tqdm
 
-from ksd_jax import storage
+from ksd_jax import devices, storage
 from ksd_jax.pytree import PyTree
 
 State = TypeVar("State")
@@ -65,8 +65,8 @@ class Driver:
 
     def __init__(self, problem: PyTree, checkpoint: storage.PathLike | None = None, progress: bool = True) -> None:
         self._path, self._progress = checkpoint, progress
-        self._started = self._saved = time.monotonic()
-        self._save_cost = 0.0
+        self._started = time.monotonic()
+        self._saved = self._save_cost = 0.0
         self._arrays: dict[str, np.ndarray] = {}
         if checkpoint is None:
             return
@@ -80,6 +80,9 @@ class Driver:
                 f"{checkpoint} is the checkpoint of another problem: the function, its data, the start, the key, "
                 "an option or the version of JAX differs. It was left untouched: use another path."
             )
+
+    def _clock(self) -> float:
+        return devices.agreed(time.monotonic() - self._started)
 
     def run(
         self,
@@ -99,14 +102,14 @@ class Driver:
         Ctrl-C raises `Interrupted` with the last whole state.
         """
         state, budget = self._restore(stage, state), 1
-        quiet = max(0.1, self._started + _QUIET_SECONDS - time.monotonic())
+        quiet = max(0.1, _QUIET_SECONDS - self._clock())
         options = {"desc": stage, "total": total, "unit": unit, "delay": quiet, "leave": False}
         try:
             with tqdm(initial=count(state), disable=not self._progress, **options) as bar:
                 while not finished(state):
-                    start = time.monotonic()
+                    start = self._clock()
                     state = jax.block_until_ready(advance(state, budget))
-                    now = time.monotonic()
+                    now = self._clock()
                     budget = min(math.ceil(budget * min(8, _CHUNK_SECONDS / max(now - start, 1e-6))), 2**20)
                     bar.update(count(state) - bar.n)
                     if now - self._saved > max(_SAVE_SECONDS, 20 * self._save_cost):
@@ -126,8 +129,8 @@ class Driver:
     def _save(self, stage: str, state: PyTree) -> None:
         if self._path is None:
             return
-        start = time.monotonic()
+        start = self._clock()
         self._arrays |= {f"{stage}/{k}": _host(leaf) for k, leaf in enumerate(jax.tree.leaves(state))}
         storage.write(self._path, self._header, self._arrays)
-        self._saved = time.monotonic()
+        self._saved = self._clock()
         self._save_cost = self._saved - start

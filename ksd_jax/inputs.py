@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ksd_jax import devices
 from ksd_jax.pytree import PyTree, is_concrete
 
 
@@ -63,7 +64,9 @@ def is_literal_array(node: Any) -> bool:
 
 def _as_array(leaf: Any, name: str) -> Any:
     try:
-        array = leaf if isinstance(leaf, jax.Array) else (np if is_concrete(leaf) else jnp).asarray(leaf)
+        array = (
+            devices.gathered(leaf) if isinstance(leaf, jax.Array) else (np if is_concrete(leaf) else jnp).asarray(leaf)
+        )
     except ValueError as error:
         raise ValueError(f"{name} has rows of different lengths.") from error
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from ksd_jax import devices
 from ksd_jax.kernels import matmul
 from ksd_jax.pytree import PyTree, Scalar
 
@@ -97,8 +98,8 @@ def guarded(pairs: Pairs, points: PyTree, compute: Callable[[bool], PyTree]) -> 
     return lax.cond(any_in_batch(error > _EXPANSION_TOLERANCE), lambda: compute(True), lambda: compute(False))
 
 
-def _sweep(exact: bool, limit: int, inputs: PyTree, wanted: list[bool]) -> tuple[Array, list[Array]]:
-    """Sum over the upper triangle of tiles, with the gradient in each wanted leaf of the inputs."""
+def _sweep(share: Any, inputs: PyTree, *, shares: int, exact: bool, limit: int, wanted: list[bool]) -> PyTree:
+    """One share of the sum over the upper triangle of tiles, with the gradient in each wanted leaf of the inputs."""
     pairs, points, weights = inputs
     tiles = (split(points, limit), _split_weights(weights, limit))
     leaves, structure = jax.tree.flatten((pairs, *tiles))
@@ -129,24 +130,31 @@ def _sweep(exact: bool, limit: int, inputs: PyTree, wanted: list[bool]) -> tuple
                 updated[k] = gradient.at[i].add(multiplicity * by_row[k]).at[j].add(multiplicity * by_column[k])
         return values.at[i].add(multiplicity * value), updated
 
-    def step(index: Array, totals: PyTree) -> PyTree:
+    def step(turn: Array, totals: PyTree) -> PyTree:
         # Walking the wrapped diagonals meets each unordered pair of tiles exactly once.
-        offset, i = lax.div(index, count), lax.rem(index, count)
-        return visit(totals, i, lax.rem(i + offset, count), jnp.where(offset == 0, 1, 2))
+        index = jnp.int32(turn * shares + share)
+        offset, i = lax.div(index, jnp.int32(count)), lax.rem(index, jnp.int32(count))
+        return visit(totals, i, lax.rem(i + offset, jnp.int32(count)), jnp.where(offset == 0, 1, 2) * (index < steps))
 
     totals = jnp.zeros(count, weights.dtype), {k: jnp.zeros_like(leaves[k]) for k in active}
+    steps = count * (count + 1) // 2
     if count == 1:
         values, gradients = visit(totals, 0, 0, 1)
     else:
-        steps = count * (count + 1) // 2
-        values, gradients = lax.fori_loop(0, steps, jax.checkpoint(step, prevent_cse=False), totals)
+        values, gradients = lax.fori_loop(0, -(-steps // shares), jax.checkpoint(step, prevent_cse=False), totals)
     untile = lambda array: array.reshape(-1, *array.shape[2:])[: len(weights)]
     return jnp.sum(values), [gradients[k] if k < num_shared else untile(gradients[k]) for k in active]
 
 
 def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) -> tuple[Array, list[Array]]:
-    pairs, points, _ = inputs
-    sweep = lambda exact: _sweep(exact, _tile_limit(pairs, points, exact, tile_size), inputs, wanted)
+    pairs, points, weights = inputs
+    shares = devices.count()
+
+    def sweep(exact: bool) -> PyTree:
+        limit = min(_tile_limit(pairs, points, exact, tile_size), -(-len(weights) // shares))
+        own = partial(_sweep, shares=shares, exact=exact, limit=limit, wanted=wanted)
+        return own(0, inputs) if len(weights) == 1 else devices.add_shares(own, inputs)
+
     return guarded(pairs, points, sweep)
 
 
@@ -196,7 +204,7 @@ def row_sums(
     over `x_tile`. It must be linear in the weights, which have shape (len(y), ...).
     """
 
-    def compute(exact: bool) -> PyTree:
+    def compute(exact: bool, x: PyTree, pairs: Pairs, y: PyTree, weights: Array) -> PyTree:
         limit = _tile_limit(pairs, x, exact, tile_size)
         share = partial(reduce_tile, lambda x, y: pairs.gram(x, y, exact))
 
@@ -211,7 +219,7 @@ def row_sums(
 
         return map_rows(over_columns, x, limit)
 
-    return guarded(pairs, x, compute)
+    return guarded(pairs, x, lambda exact: devices.map_shares(partial(compute, exact), x, pairs, y, weights))
 
 
 def matvec(pairs: Pairs, x: PyTree, y: PyTree, weights: Array, *, tile_size: int | None = None) -> Array:

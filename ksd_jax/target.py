@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax import pairwise
+from ksd_jax import devices, pairwise
 from ksd_jax.inputs import Layout
 from ksd_jax.pytree import Module, PyTree
 from ksd_jax.tracing import Lifted, Program, lift, scalar_valued
@@ -45,7 +45,8 @@ class Target(Module):
     def evaluate(self, points: Array) -> tuple[Array, Array]:
         """Log-densities (N,) and scores (N, d) at the rows of `points`, in batches of bounded memory."""
         limit = _batch_size(self.value_and_score.program)
-        return pairwise.map_rows(jax.vmap(self.value_and_score), points, limit)
+        in_batches = lambda points, function: pairwise.map_rows(jax.vmap(function), points, limit)
+        return devices.map_shares(in_batches, points, self.value_and_score)
 
     def scores(self, points: Array) -> Array:
         """Scores, which are NaN outside the support: autodiff would report a harmless zero there."""

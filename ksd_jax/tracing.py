@@ -21,6 +21,8 @@ from jax.extend import core, linear_util
 
 from ksd_jax.pytree import Module, PyTree, is_concrete, static
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())  # a program traced on a mesh could not run on one of its devices
+
 
 def _describe(value: Any) -> Hashable:
     """Describe a jaxpr, or one of its parameters, so that equal descriptions compute the same thing."""
@@ -140,7 +142,7 @@ def _checked_indices() -> Iterator[None]:
 
 def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
     """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
-    with jax.default_matmul_precision("highest"), _checked_indices():
+    with jax.default_matmul_precision("highest"), _checked_indices(), jax.sharding.use_abstract_mesh(_NO_MESH):
         # The lambda is new each time, which keeps JAX from answering out of its own tracing cache.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])

@@ -16,7 +16,9 @@ TOOLS = {
     "ksd": kj.ksd,
     "thin": lambda source, x, **options: kj.thin(source, x, 5, **options),
     "reweight": kj.reweight,
-    "test": lambda source, x, **options: kj.goodness_of_fit(source, x, key=KEY, correlation_time=1, **options).statistics,
+    "test": lambda source, x, **options: (
+        kj.goodness_of_fit(source, x, key=KEY, correlation_time=1, **options).statistics
+    ),
 }
 each_tool = pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
 

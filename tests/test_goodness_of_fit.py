@@ -11,7 +11,9 @@ KEY = jax.random.key(0)
 
 def p_values(samples, score=np.negative, **options):
     keys = jax.random.split(KEY, len(samples))
-    return np.array([kj.goodness_of_fit(score(x), x, key=k, **options).p_value for x, k in zip(samples, keys, strict=True)])
+    return np.array(
+        [kj.goodness_of_fit(score(x), x, key=k, **options).p_value for x, k in zip(samples, keys, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("count", [30, 701])

@@ -38,7 +38,11 @@ def test_numpyro_particles_are_named_constrained_and_exact(float32):
 def test_numpyro_coordinates_and_jacobian(float32):
     target = interop.from_numpyro(model, COUNTS, concentration=np.ones(3), key=jax.random.PRNGKey(0))
     free = {"rate": X[:, 0], "shares": X}
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), jax.jit(lambda z: target.unconstrain(target.constrain(z)))(free), free)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),
+        jax.jit(lambda z: target.unconstrain(target.constrain(z)))(free),
+        free,
+    )
     score = jax.jit(jax.grad(target.log_density))({"rate": 0.5, "shares": X[0]})
     assert score["rate"] == pytest.approx(3 - np.exp(0.5), rel=1e-5)
 
@@ -67,7 +71,9 @@ def test_arviz_gets_one_chain_of_named_draws():
 )
 def test_the_blackjax_driver_runs_our_algorithms(algorithm, run, target):
     options = {"kernel": kj.Gaussian(2.0), "optimizer": optax.sgd(0.1)}
-    state, (_, info) = blackjax.util.run_inference_algorithm(KEY, algorithm(target, **options), 10, initial_position=X[:3])
+    state, (_, info) = blackjax.util.run_inference_algorithm(
+        KEY, algorithm(target, **options), 10, initial_position=X[:3]
+    )
     result = run(target, X[:3], max_steps=10, **options)
     np.testing.assert_allclose(state.particles, result.particles, atol=1e-12)
     np.testing.assert_allclose(info.loss, result.history[1:], atol=1e-12)

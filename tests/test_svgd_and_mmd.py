@@ -27,7 +27,10 @@ def test_svgd_follows_blackjax():
     ("method", "expected"),  # 20 steps of size 0.1 at bw=4 in ksddescent 0.3: `svgd`, then `ksdd_gradient`
     [
         (kj.svgd, [0.052596992753, -0.349957270762, 0.752551339159, 0.046666518281, -0.785943819235, 0.368940545567]),
-        (kj.descend, [0.042647260626, -0.466325858725, 0.908097700543, 0.115882090885, -0.898341877401, 0.467334443676]),
+        (
+            kj.descend,
+            [0.042647260626, -0.466325858725, 0.908097700543, 0.115882090885, -0.898341877401, 0.467334443676],
+        ),
     ],
 )
 def test_gradient_steps_agree_with_ksddescent(method, expected):

@@ -39,7 +39,9 @@ def test_thin_takes_sums_and_plain_functions():
     imq = lambda x, y: (1 + jnp.sum((x - y) ** 2)) ** -0.5
     x, products = FIXTURE, FIXTURE @ FIXTURE.T
     linear = products * (1 + products) - np.diag(products)[:, None] - np.diag(products) + 2
-    assert kj.thin(-x, x, 15, kernel=0.3 * kj.Linear() + imq).tolist() == greedy(imq_stein_matrix(x, -x) + 0.3 * linear, 15)
+    assert kj.thin(-x, x, 15, kernel=0.3 * kj.Linear() + imq).tolist() == greedy(
+        imq_stein_matrix(x, -x) + 0.3 * linear, 15
+    )
 
 
 def exact_weights(matrix):
@@ -85,7 +87,11 @@ SCALES = np.geomspace(1e-2, 1e2, 8)
 SHAPES = np.linspace(1.0, 4.0, 8)
 TARGETS = {
     "gaussian": (lambda x: normal(x / SCALES), np.zeros(8), SCALES),
-    "skewed": (lambda x: jnp.sum(SHAPES * x - jnp.exp(x)), special.digamma(SHAPES), special.polygamma(1, SHAPES) ** 0.5),
+    "skewed": (
+        lambda x: jnp.sum(SHAPES * x - jnp.exp(x)),
+        special.digamma(SHAPES),
+        special.polygamma(1, SHAPES) ** 0.5,
+    ),
 }
 
 

@@ -1,0 +1,103 @@
+"""Time every public function, on its first call and compiled, beside its peers.
+
+Each race runs in a new process, so that first calls and peak memory are what a user would see.
+The results go to results.json, results.md and results.png in the output folder.
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import os
+import pkgutil
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import races
+import report
+from timing import machine, peak_memory_gib, race, seconds
+
+_GPU_SECONDS = 420  # no race starts after this, so that the whole run stays under 8 minutes
+_RACE_SECONDS = 10  # slow contenders get fewer turns
+
+for module in pkgutil.iter_modules(races.__path__):
+    importlib.import_module(f"races.{module.name}")
+
+
+def describe_machine():
+    """The device, and the best rate of its float32 matrix products in FLOP/s."""
+    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    matrix = jnp.ones((2048 if jax.default_backend() == "cpu" else 8192,) * 2)
+    return {"machine": machine(), "matmul_rate": 2 * len(matrix) ** 3 / race({"": lambda: product(matrix)})[""]}
+
+
+def measure(job, settings):
+    jax.config.update("jax_enable_x64", settings.get("x64", False))
+    jax.block_until_ready(jax.device_put(0.0))  # starting the back end is no part of a call
+    contest = races.REGISTERED[job][0](**{name: value for name, value in settings.items() if name != "x64"})
+    first, answer = seconds(contest.ours)
+    row = {"job": job, "settings": settings, "peak_gib": peak_memory_gib(), "flops": contest.flops, "absent": []}
+    calls, firsts = {"ksd_jax": contest.ours}, {"ksd_jax": first}
+    for name, set_up in (contest.peers or {}).items():
+        try:
+            calls[name] = set_up()
+        except ModuleNotFoundError:
+            row["absent"].append(name)
+            continue
+        firsts[name], theirs = seconds(calls[name])
+        contest.agree(answer, theirs)
+    rounds = max(1, min(5, int(_RACE_SECONDS / sum(firsts.values()))))
+    return row | {"first": firsts, "compiled": race(calls, rounds, warm=True)}
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=races.REGISTERED, default=list(races.REGISTERED), metavar="JOB")
+    parser.add_argument("--set", type=json.loads, help="other settings for those jobs, such as '{\"size\": 777}'")
+    parser.add_argument("--posteriordb", help="the path of a clone; without it the job `posterior` is left out")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    args = parser.parse_args()
+    os.environ |= {"JAX_PLATFORMS": {"cpu": "cpu", "gpu": "cuda"}[args.device], "POSTERIORDB": args.posteriordb or ""}
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # a peer needs some of the GPU's memory
+    try:
+        results = in_new_process(describe_machine) | {"rows": [], "failed": [], "out_of_time": []}
+    except (AssertionError, RuntimeError) as error:
+        sys.exit(f"JAX finds no {args.device}. {error}")
+    print(f"{results['machine']}; matrix products at {results['matmul_rate'] / 1e9:,.0f} GFLOP/s", flush=True)
+
+    cases = [
+        (job, settings | (args.set or {}))
+        for job in args.only
+        for settings in races.REGISTERED[job][1][args.device]
+        if job != "posterior" or args.posteriordb
+    ]
+    started = time.monotonic()
+    for job, settings in {repr(case): case for case in cases}.values():
+        if args.device == "gpu" and time.monotonic() - started > _GPU_SECONDS:
+            results["out_of_time"].append([job, settings])
+            continue
+        try:
+            results["rows"].append(in_new_process(measure, job, settings))
+            print(report.line(results["rows"][-1], results["matmul_rate"]), flush=True)
+        except Exception as error:  # one disagreement must not cost the other races
+            results["failed"].append([job, settings, repr(error)])
+            print(f"FAILED {job} {settings}: {error!r}", flush=True)
+    report.write(results, args.out)
+    for (job, peer), ratios in report.speedups(results["rows"], "compiled").items():
+        print(f"{job}: {statistics.geometric_mean(ratios):.1f}x {peer}, at least {min(ratios):.1f}x")
+    sys.exit(bool(results["failed"]))
+
+
+if __name__ == "__main__":
+    main()
