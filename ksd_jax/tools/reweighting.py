@@ -113,7 +113,7 @@ def reweight(
     Returns:
         Weights of shape (N,) or (chains, draws), which sum to one.
 
-    >>> draws = jnp.linspace(-4.0, 8.0, 300)
+    >>> draws = np.linspace(-4.0, 8.0, 300)
     >>> weights = reweight(lambda x: -x**2 / 2, draws)
     >>> round(float(weights @ draws**2), 1)
     1.0
