@@ -7,20 +7,18 @@ The results go to results.json, results.md and results.png in the output folder.
 import argparse
 import importlib
 import json
-import multiprocessing
 import os
 import pkgutil
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import races
 import report
-from timing import machine, peak_memory_gib, race, seconds
+from timing import in_new_process, machine, peak_memory_gib, race, seconds
 
 _GPU_SECONDS = 420  # no race starts after this, so that the whole run stays under 8 minutes
 _RACE_SECONDS = 10  # slow contenders get fewer turns
@@ -53,11 +51,6 @@ def measure(job, settings):
         contest.agree(answer, theirs)
     rounds = max(1, min(5, int(_RACE_SECONDS / sum(firsts.values()))))
     return row | {"first": firsts, "compiled": race(calls, rounds, warm=True)}
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main():

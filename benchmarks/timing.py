@@ -1,10 +1,12 @@
 """Timing and reporting, shared by the benchmarks."""
 
+import multiprocessing
 import os
 import platform
 import resource
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
@@ -33,6 +35,11 @@ def race(contenders, rounds=5, window=0.15, warm=False):
                 turn.append(seconds(function)[0])
             samples[name].append(statistics.median(turn))
     return {name: statistics.median(turns) for name, turns in samples.items()}
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def peak_memory_gib():

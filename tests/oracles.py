@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 
 def standard_normal(x):
@@ -51,3 +52,8 @@ def matern(scale):
         return jnp.where(square > 0, (1 + t + t**2 / 3) * jnp.exp(-t), 1 - square / 6 + square**2 / 24)
 
     return kernel
+
+
+def approx(expected, **tolerances):
+    """`pytest.approx` of a scalar that may be a JAX array."""
+    return pytest.approx(float(expected), **tolerances)

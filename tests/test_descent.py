@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import targets
-from oracles import cloud, standard_normal
+from oracles import approx, cloud, standard_normal
 from scipy import optimize
 
 import ksd_jax as kj
@@ -22,7 +22,7 @@ def test_sgd_is_algorithm_1():
         result.particles, [-0.985384882028164, 0.4827208831231707, 1.9786593996688273], atol=1e-12
     )
     np.testing.assert_array_equal(result.trajectory, [[-1.0, 0.5, 2.0], result.particles])
-    assert result.history[0] == pytest.approx(0.40081956176536065, abs=1e-12)
+    assert result.history[0] == approx(0.40081956176536065, abs=1e-12)
     assert (result.status, result.num_steps) == (kj.Status.STEP_LIMIT, 1)
 
 
@@ -30,10 +30,10 @@ def test_lbfgs_converges_to_a_minimum_that_scipy_cannot_improve():
     result = descend()
     assert result.status == kj.Status.CONVERGED
     assert np.all(np.diff(result.history) <= 0)
-    assert result.ksd == pytest.approx(kj.ksd(standard_normal, result.particles, kernel=KERNEL), rel=1e-10)
+    assert result.ksd == approx(kj.ksd(standard_normal, result.particles, kernel=KERNEL), rel=1e-10)
     loss = jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(standard_normal, x.reshape(-1, 2), kernel=KERNEL)))
     refined = optimize.minimize(loss, result.particles.ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-13})
-    assert refined.fun == pytest.approx(result.history[-1], rel=1e-3)
+    assert refined.fun == approx(result.history[-1], rel=1e-3)
 
 
 def test_a_restart_at_the_optimum_stays_there():
@@ -57,7 +57,7 @@ def test_float32_stalls_early_and_near_the_float64_minimum(float32):
 def test_the_default_kernel_follows_the_cloud_from_any_start(start):
     result = kj.descend(standard_normal, start)
     assert np.all(targets.error_ratios(result.particles, targets.gaussian(2).draw) < 1)
-    assert result.ksd == pytest.approx(kj.ksd(standard_normal, result.particles), rel=1e-9)
+    assert result.ksd == approx(kj.ksd(standard_normal, result.particles), rel=1e-9)
 
 
 def test_the_line_search_backs_away_from_nan():
@@ -67,9 +67,9 @@ def test_the_line_search_backs_away_from_nan():
         jax.debug.callback(lambda x: outside.append(x <= 0), x)
         return 4 * jnp.log(x) - x
 
-    result = kj.descend(gamma, np.linspace(8, 30, 20), kernel=kj.IMQ(5.0), max_steps=200)
+    result = kj.descend(gamma, np.linspace(8, 30, 20), kernel=kj.IMQ(5.0))
     assert any(outside)
-    assert result.particles.mean() == pytest.approx(5, abs=0.1)
+    assert result.particles.mean() == approx(5, abs=0.1)
 
 
 def test_divergence_raises_and_keeps_the_last_finite_particles():
@@ -99,7 +99,7 @@ def test_single_steps_equal_one_run(optimizer):
         state, info = algorithm.step(None, state)
     result = descend(optimizer=optimizer, max_steps=10)
     np.testing.assert_allclose(state.particles, result.particles, atol=1e-11)
-    assert info.loss == pytest.approx(result.history[-1], rel=1e-10)
+    assert info.loss == approx(result.history[-1], rel=1e-10)
     assert jax.tree.map(jax.typeof, jax.tree.leaves(state)) == jax.tree.map(jax.typeof, jax.tree.leaves(start))
 
 

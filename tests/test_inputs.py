@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import cloud, standard_normal
+from oracles import approx, cloud, standard_normal
 
 import ksd_jax as kj
 
@@ -41,7 +41,7 @@ def any_structure(x):
     ],
 )
 def test_every_spelling_of_a_cloud_gives_one_answer(particles):
-    assert kj.ksd(any_structure, particles) == pytest.approx(kj.ksd(standard_normal, jnp.array(ROWS, float)), rel=1e-14)
+    assert kj.ksd(any_structure, particles) == approx(kj.ksd(standard_normal, jnp.array(ROWS, float)), rel=1e-14)
 
 
 def test_scalar_points_and_a_log_density_of_shape_one():
@@ -49,8 +49,8 @@ def test_scalar_points_and_a_log_density_of_shape_one():
 
 
 def test_one_particle_and_identical_particles_have_a_finite_default_ksd():
-    assert kj.ksd_squared(standard_normal, [[1, 2]]) == pytest.approx(1 + 4 + 2)
-    assert kj.ksd_squared(standard_normal, [[1, 2]] * 4) == pytest.approx(1 + 4 + 2)
+    assert kj.ksd_squared(standard_normal, [[1, 2]]) == approx(1 + 4 + 2)
+    assert kj.ksd_squared(standard_normal, [[1, 2]] * 4) == approx(1 + 4 + 2)
 
 
 @pytest.mark.parametrize("x64", [True, False])
@@ -143,7 +143,7 @@ def test_data_hidden_in_a_jit_a_literal_or_a_derivative_rule_gives_a_new_answer(
             lambda x, m=mean: standard_normal(x - m),
             by_rule(array),
         ):
-            assert kj.ksd(log_density, cloud(6, 2)) == pytest.approx(shifted_ksd(mean), rel=1e-12)
+            assert kj.ksd(log_density, cloud(6, 2)) == approx(shifted_ksd(mean), rel=1e-12)
 
 
 def test_importing_and_calling_change_no_jax_setting():

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import cloud, standard_normal
+from oracles import approx, cloud, standard_normal
 from scipy import spatial, special
 
 import ksd_jax as kj
@@ -14,9 +14,7 @@ X, Y = np.array([0.3, -0.7]), np.array([1.1, 0.4])
 @pytest.mark.parametrize("nu", [2.5, 3.5, 6.5])
 def test_matern_is_the_bessel_formula(nu):
     t = np.sqrt(2 * nu) * np.linalg.norm(X - Y) / 1.3
-    assert kj.Matern(1.3, nu)(X, Y) == pytest.approx(
-        2 ** (1 - nu) / special.gamma(nu) * t**nu * special.kv(nu, t), rel=1e-12
-    )
+    assert kj.Matern(1.3, nu)(X, Y) == approx(2 ** (1 - nu) / special.gamma(nu) * t**nu * special.kv(nu, t), rel=1e-12)
 
 
 def test_sums_multiples_and_plain_functions_combine():
@@ -24,13 +22,13 @@ def test_sums_multiples_and_plain_functions_combine():
         np.float64(2) * kj.Gaussian(0.7) - kj.IMQ(2, power=1.5) * 0.5 + sum([kj.Linear(), lambda x, y: x[0] * y[0]])
     )
     expected = 2 * oracles.gaussian(0.7)(X, Y) - oracles.imq(2, 1.5)(X, Y) / 2 + 1 + X @ Y + X[0] * Y[0]
-    assert kernel(X, Y) == pytest.approx(expected, rel=1e-12)
+    assert kernel(X, Y) == approx(expected, rel=1e-12)
 
 
 def test_a_gradient_in_a_kernel_is_a_kernel_and_is_not_validated():
     gradient = jax.grad(lambda kernel: -kernel(X, Y))(kj.IMQ(1.0))
     assert isinstance(gradient, kj.IMQ)
-    assert gradient.length_scale == pytest.approx(-jax.grad(lambda scale: oracles.imq(scale)(X, Y))(1.0))
+    assert gradient.length_scale == approx(-jax.grad(lambda scale: oracles.imq(scale)(X, Y))(1.0))
 
 
 @pytest.mark.parametrize("scale", [0, -1.0, np.nan, np.inf, jnp.array(0.0), [1.0, 2.0]])
@@ -53,9 +51,9 @@ def test_misuse_is_named():
 
 def test_bandwidth_is_the_rms_distance_and_treats_repeats_as_weights():
     points = cloud(9, 3) + 1e6
-    assert kj.bandwidth(points) == pytest.approx(np.sqrt(spatial.distance.cdist(points, points, "sqeuclidean").mean()))
+    assert kj.bandwidth(points) == approx(np.sqrt(spatial.distance.cdist(points, points, "sqeuclidean").mean()))
     counts = np.arange(1, 10)
-    assert kj.bandwidth(points, counts / 1.0) == pytest.approx(kj.bandwidth(np.repeat(points, counts, axis=0)))
+    assert kj.bandwidth(points, counts / 1.0) == approx(kj.bandwidth(np.repeat(points, counts, axis=0)))
     assert kj.bandwidth(np.full((7, 2), 0.1)) == 1
 
 
@@ -69,7 +67,7 @@ def test_a_kernel_written_with_a_norm_has_the_right_derivatives_at_coincident_po
     log_density = lambda x: standard_normal(x / length)
     loss = lambda kernel: jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel))(points)
     (value, gradient), (expected, expected_gradient) = loss(by_norm), loss(kj.Matern(scale))
-    assert value == pytest.approx(expected, rel=1e-8)
+    assert value == approx(expected, rel=1e-8)
     np.testing.assert_allclose(gradient, expected_gradient, atol=1e-7 * np.abs(expected_gradient).max())
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import cloud, lopsided, standard_normal
+from oracles import approx, cloud, lopsided, standard_normal
 
 import ksd_jax as kj
 from ksd_jax import pairwise
@@ -20,7 +20,7 @@ def test_every_tile_size_gives_the_same_answer():
     value, gradient = loss_and_gradient(points, kernel=kj.IMQ(1.3), weights=weights)
     for tile_size in [1, 5, 16, 19]:  # odd and even numbers of tiles, all with a ragged end
         tiled = loss_and_gradient(points, kernel=kj.IMQ(1.3), weights=weights, tile_size=tile_size)
-        assert tiled[0] == pytest.approx(value, rel=1e-12)
+        assert tiled[0] == approx(value, rel=1e-12)
         np.testing.assert_allclose(tiled[1], gradient, atol=1e-13)
 
 
@@ -44,7 +44,7 @@ def test_float32_survives_offsets_and_distant_clusters(kernel):
         value, gradient = evaluate(points, centres)
         exact_value, exact_gradient = evaluate(np.float64(points), np.float64(centres))
         assert value.dtype == gradient.dtype == np.float32
-        assert value == pytest.approx(exact_value, rel=1e-5)
+        assert value == approx(exact_value, rel=1e-5)
         np.testing.assert_allclose(gradient, exact_gradient, atol=1e-4 * np.abs(exact_gradient).max())
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import targets
 from jax.scipy import stats
-from oracles import cloud, standard_normal
+from oracles import approx, cloud, standard_normal
 
 import ksd_jax as kj
 
@@ -38,11 +38,11 @@ def test_an_ill_conditioned_regression_is_as_accurate_as_ten_thousand_draws():
     assert np.all(np.abs(beta.mean(axis=0) - means) < 0.01 * sds)
     np.testing.assert_allclose(beta.std(axis=0), sds, rtol=0.007)
     assert result.diagnostics["polished"]
-    assert result.ksd**2 == pytest.approx(result.history[-1])
+    assert result.ksd**2 == approx(result.history[-1])
     assert result.history[-1] < result.history[0]
     assert (result.particles["sd"].shape, result.particles["sd"].dtype) == ((256,), np.float32)
     assert list(result.summary()) == ["beta[0]", "beta[1]", "sd"]
-    assert result.summary()["beta[1]"]["mean"] == pytest.approx(beta[:, 1].mean())
+    assert result.summary()["beta[1]"]["mean"] == approx(beta[:, 1].mean())
     assert "256 particles of dimension 3" in repr(result)
     assert not jax.config.jax_enable_x64
 
@@ -140,7 +140,7 @@ def test_a_function_tied_to_float32_keeps_its_meaning():
     by_random_draw = lambda x: -((x - noise()) ** 2) / 2
     by_scan = lambda x: jax.lax.scan(lambda total, _: (total - (x - 2) ** 2 / 4, None), zero, length=2)[0]
     for log_density, mean in [(by_random_draw, noise()), (by_scan, 2)]:
-        assert kj.sample(log_density, 0.0, key=KEY).particles.mean() == pytest.approx(mean, abs=0.01)
+        assert kj.sample(log_density, 0.0, key=KEY).particles.mean() == approx(mean, abs=0.01)
 
 
 def test_a_score_from_outside_jax_is_enough():

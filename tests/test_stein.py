@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import cloud, lopsided, standard_normal
+from oracles import approx, cloud, lopsided, standard_normal
 from scipy import special
 
 import ksd_jax as kj
@@ -64,7 +64,7 @@ def test_forward_mode_and_second_derivatives(name):
     )
     along = lambda x: jax.jvp(ours, (x,), (direction,))[1]
     found_slope, by_reverse = jax.jit(jax.value_and_grad(along))(points)
-    assert found_slope == pytest.approx(slope, rel=1e-10)
+    assert found_slope == approx(slope, rel=1e-10)
     # Matern's third derivative is singular at zero, where it meets the root of a rounding error.
     tolerance = 1e-10 if name == "imq" else 1e-7
     np.testing.assert_allclose(by_reverse, curvature, atol=tolerance)
@@ -77,7 +77,7 @@ def test_u_statistic_drops_the_diagonal():
     products = np.outer(weights, weights) * (1 - np.eye(9))
     matrix = oracles.stein_matrix(lopsided, lambda x, y: oracles.imq(1.0)(x, y) + 1 + x @ y, points)
     found = kj.ksd_squared(lopsided, points, kernel=kj.IMQ(1.0) + kj.Linear(), weights=weights, statistic="u")
-    assert found == pytest.approx(np.sum(products * matrix) / products.sum(), rel=1e-12)
+    assert found == approx(np.sum(products * matrix) / products.sum(), rel=1e-12)
     with pytest.raises(ValueError, match="at least two"):
         kj.ksd_squared(lopsided, points[:1], statistic="u")
 
@@ -99,14 +99,14 @@ def test_stein_identity(kernel):
 def test_the_three_forms_of_the_squared_ksd_agree_with_the_reference():
     kernel, expected = kj.Gaussian(1.0), 1.1226827987756232
     (x, w), (target_x, target_w) = normal_nodes(60, 1.0, 0.5), normal_nodes(100)
-    assert kj.ksd_squared(standard_normal, x, kernel=kernel, weights=w) == pytest.approx(expected, abs=1e-12)
+    assert kj.ksd_squared(standard_normal, x, kernel=kernel, weights=w) == approx(expected, abs=1e-12)
 
     both, signed = np.concatenate([x, target_x]), np.concatenate([w, -target_w])
     matrix = jax.vmap(jax.vmap(kj.stein_kernel(standard_normal, kernel), (0, None)), (None, 0))(both, both)
-    assert signed @ matrix @ signed == pytest.approx(expected, abs=1e-11)
+    assert signed @ matrix @ signed == approx(expected, abs=1e-11)
 
     score_gap = w * (-x + (x - 1) / 0.25)
-    assert score_gap @ np.exp(-(np.subtract.outer(x, x) ** 2) / 2) @ score_gap == pytest.approx(expected, abs=1e-11)
+    assert score_gap @ np.exp(-(np.subtract.outer(x, x) ** 2) / 2) @ score_gap == approx(expected, abs=1e-11)
 
     order, decay, a = np.arange(40)[:, None], (3 - 5**0.5) / 2, 5**0.25
     envelope = 5**0.125 * np.exp(-(5**0.5 - 1) * x**2 / 4) / np.sqrt(special.factorial(order))
@@ -114,21 +114,21 @@ def test_the_three_forms_of_the_squared_ksd_agree_with_the_reference():
     stein_features = envelope * (
         a * order * hermite(abs(order - 1), a * x) - (5**0.5 + 1) / 2 * x * hermite(order, a * x)
     )
-    assert ((1 - decay) * decay ** order[:, 0]) @ (stein_features @ w) ** 2 == pytest.approx(expected, abs=1e-11)
+    assert ((1 - decay) * decay ** order[:, 0]) @ (stein_features @ w) ** 2 == approx(expected, abs=1e-11)
 
 
 def test_reference_values():
     value, gradient = jax.value_and_grad(lambda x: kj.ksd_squared(standard_normal, x, kernel=kj.Gaussian(1)))(
         np.array([-1.0, 0.5, 2.0])
     )
-    assert value == pytest.approx(0.40081956176536065, abs=1e-12)
+    assert value == approx(0.40081956176536065, abs=1e-12)
     np.testing.assert_allclose(gradient, [-0.29230235943672095, 0.34558233753658596, 0.42681200662345536], atol=1e-12)
     for kernel, expected in [(kj.Gaussian(1), -0.6542768414737384), (kj.IMQ(1), -0.34395068492964465)]:
-        assert kj.stein_kernel(standard_normal, kernel)([0.3, -0.7], [1.1, 0.4]) == pytest.approx(expected, abs=1e-12)
+        assert kj.stein_kernel(standard_normal, kernel)([0.3, -0.7], [1.1, 0.4]) == approx(expected, abs=1e-12)
 
 
 def test_the_value_on_which_five_other_packages_agree():
-    assert kj.ksd(standard_normal, cloud(40, 2), kernel=kj.IMQ(1.0)) == pytest.approx(0.2645843552142896, abs=1e-13)
+    assert kj.ksd(standard_normal, cloud(40, 2), kernel=kj.IMQ(1.0)) == approx(0.2645843552142896, abs=1e-13)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -141,4 +141,4 @@ def test_default_ksd_is_invariant_under_rigid_motion_and_order_and_scales_as_a_s
 
     rotation, scale = np.linalg.qr(rng.normal(size=(3, 3)))[0], 10 ** rng.uniform(-3, 3)
     moved = measure(scale * rotation, 100 * scale * rng.normal(size=3), rng.permutation(points))
-    assert scale * moved == pytest.approx(measure(np.eye(3), np.zeros(3), points), rel=1e-10)
+    assert scale * moved == approx(measure(np.eye(3), np.zeros(3), points), rel=1e-10)

@@ -151,12 +151,15 @@ def _bessel(order: int, r_squared: Array) -> Array:
     orders are singular at zero, where the chain rule multiplies them by factors that vanish faster.
     """
     degree = order if order >= 0 else -order - 1
-    r = jnp.sqrt(jnp.maximum(r_squared, 0))
+    # JAX drops the rule below when it differentiates a loop twice, so this must be safe at zero as well.
+    apart = r_squared > jnp.finfo(r_squared.dtype).eps ** 2
+    safe_r = jnp.sqrt(jnp.where(apart, r_squared, 1))
+    r = jnp.where(apart, safe_r, 0)
     polynomial = jnp.ones_like(r)
     for k in range(1, degree + 1):
         polynomial = polynomial * r + math.perm(degree + k, 2 * k) / (math.factorial(k) * 2**k)
     if order < 0:
-        polynomial = jnp.where(r > jnp.finfo(r.dtype).eps, polynomial * r ** (2 * order + 1), 0)
+        polynomial = jnp.where(apart, polynomial * safe_r ** (2 * order + 1), 0)
     return polynomial * jnp.exp(-r)
 
 

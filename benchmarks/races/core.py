@@ -1,0 +1,139 @@
+"""The discrepancy and its descent, against ksddescent and dense JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from timing import in_new_process
+
+import ksd_jax as kj
+from races import Race, benchmark
+
+KERNELS = {
+    "default": lambda scale: None,
+    "imq": kj.IMQ,
+    "matern": kj.Matern,
+    "callable": lambda scale: lambda x, y: 1 / (1 + jnp.sum((x - y) ** 2) / scale**2),
+}
+
+
+def log_density(x):
+    return -sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(x)) / 2
+
+
+def cloud(size, dim):
+    return np.random.default_rng(0).normal(0.3, 1.0, (size, dim)).astype(jnp.result_type(float))
+
+
+def dense_loss(x, length_scale):
+    """The N x N Stein matrix from matrix products, as a researcher would write it."""
+    h, scores = length_scale**-2, jax.vmap(jax.grad(log_density))(x)
+    with jax.default_matmul_precision("highest"):
+        norms = jnp.sum(x**2, axis=1)
+        distances = norms[:, None] + norms - 2 * x @ x.T
+        half = jnp.sum(x * scores, axis=1)[:, None] - x @ scores.T
+        factor = scores @ scores.T + h * (half + half.T + x.shape[1] - h * distances)
+    return jnp.mean(jnp.exp(-h * distances / 2) * factor)
+
+
+def same_value_and_gradient(ours, theirs):
+    np.testing.assert_allclose(theirs[0], ours[0], rtol=1e-4)
+    np.testing.assert_allclose(theirs[1].tolist(), ours[1], atol=1e-4 * float(jnp.abs(ours[1]).max()), rtol=0)
+
+
+@benchmark(
+    cpu=[{"size": size, "dim": dim} for size in (251, 1009, 4001) for dim in (2, 10, 50)],
+    gpu=[{"size": 16_000, "dim": dim} for dim in (2, 10, 50)],
+)
+def ksd_gradient(size, dim):
+    """Value and gradient of the squared KSD with a Gaussian kernel."""
+    x, length_scale = cloud(size, dim), dim**0.5
+    points, kernel = jax.device_put(x), kj.Gaussian(length_scale)
+    ours = jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel)))
+
+    def dense():
+        compiled = jax.jit(jax.value_and_grad(lambda x: dense_loss(x, length_scale)))
+        return lambda: compiled(points)
+
+    def ksddescent():
+        import torch
+        from ksddescent.kernels import gaussian_stein_kernel_single
+
+        tensor = torch.tensor(x, requires_grad=True, device="cuda" if jax.default_backend() == "gpu" else "cpu")
+
+        def call():
+            loss = gaussian_stein_kernel_single(tensor, -tensor, length_scale**2).sum() / size**2
+            (gradient,) = torch.autograd.grad(loss, tensor)
+            return loss.item(), gradient  # `item` waits for the device
+
+        return call
+
+    # Each unordered pair takes two inner products in and four out: the least that this formula allows.
+    flops = size**2 / 2 * 6 * 2 * dim
+    return Race(lambda: ours(points), {"dense JAX": dense, "ksddescent": ksddescent}, same_value_and_gradient, flops)
+
+
+@benchmark(
+    cpu=[
+        *({"size": 1500, "dim": 5, "kernel": name} for name in KERNELS),
+        {"size": 1500, "dim": 5, "kernel": "default", "x64": True},
+        {"size": 30_000, "dim": 3, "kernel": "default"},
+    ],
+    gpu=[{"size": 1_000_000, "dim": 2, "kernel": "default"}, {"size": 16_000, "dim": 10, "kernel": "imq", "x64": True}],
+)
+def kernel_gradient(size, dim, kernel):
+    """The same with other kernels."""
+    points, kernel = jax.device_put(cloud(size, dim)), KERNELS[kernel](dim**0.5)
+    ours = jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel)))
+    return Race(lambda: ours(points))
+
+
+@benchmark(
+    cpu=[{"size": size, "pytree": pytree} for size in (100, 10_000) for pytree in (False, True)],
+    gpu=[{"size": 100_000, "pytree": True}],
+)
+def ksd(size, pytree):
+    """A plain call on NumPy input, outside `jit`."""
+    x = cloud(size, 6)
+    particles = {"a": x[:, 0], "b": x[:, 1:]} if pytree else x
+    return Race(lambda: kj.ksd(log_density, particles))
+
+
+@benchmark(cpu=[{"size": 50, "dim": 2}, {"size": 300, "dim": 5}, {"size": 1000, "dim": 3}, {"size": 2000, "dim": 10}])
+def descend(size, dim):
+    """`descend` until it reaches the KSD at which `ksdd_lbfgs` stops. A separate process finds that step."""
+    x, kernel = cloud(size, dim), kj.Gaussian(1.0)
+    steps = in_new_process(_steps_to_match, size, dim)
+
+    def agree(ours, theirs):
+        assert ours.ksd <= 1.001 * kj.ksd(log_density, theirs, kernel=kernel)
+
+    peers = {"ksddescent": lambda: _ksdd_lbfgs(x)}
+    return Race(lambda: kj.descend(log_density, x, kernel=kernel, max_steps=steps, progress=False), peers, agree)
+
+
+def _ksdd_lbfgs(x):
+    import torch
+    from ksddescent import ksdd_lbfgs
+
+    return lambda: ksdd_lbfgs(torch.tensor(x), lambda x: -x, bw=1.0).numpy()
+
+
+def _steps_to_match(size, dim):
+    x, kernel = cloud(size, dim), kj.Gaussian(1.0)
+    try:
+        goal = kj.ksd_squared(log_density, _ksdd_lbfgs(x)(), kernel=kernel)
+    except ModuleNotFoundError:
+        return 200
+    history = kj.descend(log_density, x, kernel=kernel, progress=False).history
+    return int(np.argmax(history <= goal)) if history.min() <= goal else len(history)
+
+
+@benchmark(
+    cpu=[{"size": 200, "optimizer": "adam", "steps": 500}, {"size": 100_000, "optimizer": "lbfgs", "steps": 1}],
+    gpu=[{"size": 16_000, "optimizer": "lbfgs", "steps": 100}],
+)
+def descend_steps(size, optimizer, steps):
+    """A fixed number of steps with the default kernel, in three dimensions."""
+    x, optimizer = cloud(size, 3), optax.adam(0.05) if optimizer == "adam" else None
+    return Race(lambda: kj.descend(log_density, x, optimizer=optimizer, max_steps=steps, progress=False))
