@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ksd_jax import devices
 from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.fluctuation import norms
 from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes, squared_distances
@@ -55,7 +56,7 @@ class Meter(Module):
         """The value of each of the first `sizes` runs of these groups, and the degree of interpolation that it took."""
         while True:
             with jax.enable_x64(True):
-                products, accurate = jax.device_get(norms.inner_products(self.norm, groups, degree, not self.pooled))
+                products, accurate = runs.fetch(norms.inner_products(self.norm, groups, degree, not self.pooled))
             if accurate:
                 break
             degree = self.degree_from(2 * degree, groups.shape[1:])
@@ -88,12 +89,12 @@ def _start(stepper: Stepper, limit: Limit, seeds: Array, count: int) -> State:
     """Groups from seeds of shape (groups, 2, runs + 1, 2): the start and the noise of each run and the reference."""
     dtype = stepper.resolution.dtype
 
-    def start(seeds: Array) -> State:
+    def start(seeds: Array, stepper: Stepper, limit: Limit) -> State:
         keys = noise.as_key(seeds[0])
         points = jax.vmap(lambda key: limit.law.draw(key, count, dtype))(keys[:-1])
         return stepper.start(Clouds(points, points, limit.reference(keys[-1], dtype)), seeds[1])
 
-    return jax.vmap(start)(seeds)
+    return runs.map_groups(jax.vmap(start, (0, None, None)), seeds, stepper, limit)
 
 
 @jax.jit
@@ -182,7 +183,7 @@ def estimate(
 
     The copies feel the force of the mean-field limit, and share each run's start and noise. Time is
     linear in `num_runs`, and memory does not grow with it. The relative standard error is at most about
-    sqrt(2 / num_runs).
+    sqrt(2 / num_runs). Under `jax.set_mesh`, the runs are divided among the devices.
 
     Args:
         system: A `McKeanVlasov`, a `GradientFlow` or a `KSDFlow`.
@@ -197,8 +198,8 @@ def estimate(
         test_function: A function f of one point. In place of a norm, measure N Var(mean of f).
         step_size: The longest step. By default steps adapt, to a bias well below the standard error.
         method: As for `simulate`.
-        batch_size: About how many runs advance at once. It changes speed and memory; the answer only
-            by rounding.
+        batch_size: About how many runs advance at once on each device. It changes speed and memory; the
+            answer only by rounding.
         checkpoint: A file to save to as the runs go, and to resume from if it exists.
         progress: Whether a long call shows a bar.
 
@@ -246,7 +247,7 @@ def estimate(
     sizes = group_sizes(num_runs, _largest_group(floats, meter.pooled))
     if batch_size is None:
         batch_size = (_CPU_BATCH_FLOATS if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH_FLOATS) // floats + 1
-    batches = -(-len(sizes) // max(1, as_count(batch_size, "batch_size") // int(sizes[0])))
+    batches = -(-len(sizes) // (max(1, as_count(batch_size, "batch_size") // int(sizes[0])) * devices.count()))
     per_batch = -(-len(sizes) // batches)
     require_memory(_COPIES * float(per_batch * (sizes[0] + 1)) * floats * dtype.itemsize, what, remedy)
 

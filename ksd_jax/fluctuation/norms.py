@@ -12,7 +12,7 @@ from jax import Array, lax
 from ksd_jax.fourier import Fourier
 from ksd_jax.kernels import Kernel, KernelLike, Linear, matmul
 from ksd_jax.pytree import static
-from ksd_jax.systems import forces, grids, interpolation, sums
+from ksd_jax.systems import forces, grids, interpolation, runs, sums
 from ksd_jax.systems.definitions import System, as_interaction
 from ksd_jax.tracing import Lifted, lift
 
@@ -108,7 +108,7 @@ def inner_products(norm: Kernel, groups: Array, degree: int, diagonal: bool) -> 
     interpolation of this degree, if any, was accurate.
     """
 
-    def group(clouds: Array) -> tuple[Array, Array]:
+    def group(norm: Kernel, clouds: Array) -> tuple[Array, Array]:
         clouds = clouds.astype(jnp.float64)
         total, accurate, weights = jnp.zeros((len(clouds),) * 2), jnp.bool_(True), sums.equal_weights(clouds[0])
         for factor, term in norm.terms():
@@ -124,5 +124,5 @@ def inner_products(norm: Kernel, groups: Array, degree: int, diagonal: bool) -> 
             return total + products, accurate
         return (total + _plain_products(rest, clouds, diagonal) if rest else total), accurate
 
-    products, accurate = lax.map(group, groups)
+    products, accurate = runs.map_groups(lambda groups, norm: lax.map(partial(group, norm), groups), groups, norm)
     return products, accurate.all()

@@ -48,10 +48,11 @@ class FreeEnergy(NamedTuple):
                 break
             root, shift = np.sqrt(masses), 1 + 1 / step
             centred = root * (residual - masses @ residual)
-            solution = linalg.minres(self.response(masses, shift), centred, rtol=1e-8, maxiter=200)[0]
-            trial = field + (residual - self.convolve(root * solution)) / shift
-            new = self.assess(trial)
-            closer = spread(*new[:2]) < size
+            with np.errstate(over="ignore", invalid="ignore"):  # a trial that overflows is refused like any other
+                solution = linalg.minres(self.response(masses, shift), centred, rtol=1e-8, maxiter=200)[0]
+                trial = field + (residual - self.convolve(root * solution)) / shift
+                new = self.assess(trial)
+                closer = spread(*new[:2]) < size
             if (new[2] < energy - 10 * floor and descend) or (closer and (new[2] < energy + 10 * floor or not descend)):
                 field, (masses, residual, energy), step = trial, new, min(4 * step, 1e12)
             elif size < 1e4 * floor:

@@ -1,14 +1,17 @@
 """Driving a batch of groups from the host: precision, the degree of interpolation, and runs that fail."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from ksd_jax import devices
 from ksd_jax.fourier import Fourier
 from ksd_jax.kernels import Kernel
+from ksd_jax.pytree import PyTree
 from ksd_jax.systems import forces, interpolation, stepping
 from ksd_jax.systems.stepping import Fault, State, Stepper
 
@@ -43,9 +46,25 @@ def first_degree(interaction: Kernel | None, points: np.ndarray, count: int, dty
     return interpolation.degree_from(needed, rest, count, dim)
 
 
+def map_groups(function: Callable[..., PyTree], groups: PyTree, *args: PyTree) -> PyTree:
+    """`function(groups, *args)`, with the groups divided among the devices. A lone group divides its pair sums."""
+    lone = len(jax.tree.leaves(groups)[0]) == 1
+    return function(groups, *args) if lone else devices.map_shares(function, groups, *args)
+
+
+def fetch(arrays: PyTree) -> PyTree:
+    """Copy to the host. Ctrl-C can end this wait, and not that of `device_get` alone."""
+    return jax.device_get(jax.block_until_ready(arrays))
+
+
+def _advance_group(state: State, stepper: Stepper, span: Array, budget: Array) -> tuple[State, Array]:
+    return stepper.advance(state, span, budget)
+
+
 @jax.jit
 def _advance(stepper: Stepper, states: State, span: Array, budget: Array) -> tuple[State, Array]:
-    return jax.vmap(lambda state: stepper.advance(state, span, budget), out_axes=(0, None))(states)
+    """The groups, and the budget that each has left."""
+    return map_groups(jax.vmap(_advance_group, (0, None, None, None)), states, stepper, span, budget)
 
 
 next_interval = jax.jit(jax.vmap(stepping.next_interval))
@@ -72,12 +91,14 @@ def advance(
     if span == 0:
         return states, degree, budget, True
     states, left = _advance(stepper.replace(degree=int(degree)), states, span, np.int32(budget))
-    faults, elapsed, left = jax.device_get((states.fault, states.elapsed, left))
+    faults, elapsed, left = fetch((states.fault, states.elapsed, left))
     if (failed := faults > Fault.INTERPOLATION).any():
         first = np.where(failed, elapsed, np.inf).argmin()
         raise _failure(stepper, faults[first], start + float(elapsed[first]))
-    if faults.any():
+    arrived = elapsed >= span
+    # The degree rises only once no group can go on, so that results do not depend on the budget.
+    if faults.any() and (arrived | (faults > 0)).all():
         rest = forces.without(stepper.dynamics.interaction, Fourier)
         degree = interpolation.degree_from(2 * degree, rest, *states.clouds.interacting.shape[-2:])  # type: ignore[arg-type]
         states = states._replace(fault=jax.device_put(np.zeros_like(faults)))
-    return states, degree, int(left), bool((elapsed >= span).all())
+    return states, degree, int(left.min()), bool(arrived.all())
