@@ -93,6 +93,39 @@ def test_interrupt_keeps_the_finished_runs_and_resumes(tmp_path, monkeypatch):
         estimate(num_runs=960, checkpoint=path, key=jax.random.key(1))
 
 
+def test_an_interrupt_in_the_first_batch_keeps_the_times_reached(monkeypatch):
+    whole, advance = estimate(), runs.advance
+
+    def interrupting(stepper, degree, states, start, stop, budget):
+        if start == 1:
+            raise KeyboardInterrupt
+        states, degree, _, arrived = advance(stepper, degree, states, start, stop, budget)
+        return states, degree, 0, arrived
+
+    monkeypatch.setattr(runs, "advance", interrupting)
+    partial = estimate()
+    assert partial.interrupted
+    np.testing.assert_array_equal(partial.times, [0, 0.25, 0.5, 1])
+    np.testing.assert_array_equal(partial.difference_runs, whole.difference_runs[:, :4])
+
+
+def test_results_do_not_depend_on_the_budget_when_the_degree_rises(monkeypatch):
+    """Groups outgrow their interpolation at different steps. Resuming bit for bit rests on this."""
+    system = systems.GradientFlow(lambda x: -(x**2) / 2, kj.Gaussian(1.0))
+    case = CIRCLE._replace(system=system, times=[1.0], options={"initial": systems.Normal(0, 0.5), "step_size": 0.02})
+    advance, results, degrees = runs.advance, [], set()
+    for chunk in (1, 1000):
+
+        def chunked(stepper, degree, states, start, stop, budget, chunk=chunk):
+            degrees.add(degree)
+            return advance(stepper, degree, states, start, stop, chunk)
+
+        monkeypatch.setattr(runs, "advance", chunked)
+        results.append(estimate(case, num_runs=64, test_function=lambda x: {"square": x**2}).difference_runs)
+    assert len(degrees) > 1
+    np.testing.assert_array_equal(*results)
+
+
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     path = tmp_path / "run.npz"
     script = (
@@ -126,6 +159,8 @@ def test_an_estimate_saves_and_loads(tmp_path):
         ({"norm": kj.Fourier({1: 1, 7: -0.01})}, ValueError, "positive semi-definite"),
         ({"norm": lambda x, y: jnp.exp(-((x - y) ** 4))}, ValueError, "positive semi-definite"),
         ({"initial": np.zeros((400, 1))}, TypeError, "independent draws"),
+        ({"initial": lambda key, n: np.random.default_rng().random(n)}, ValueError, "ignores its key"),
+        ({"test_function": np.cos}, TypeError, "test_function cannot be traced"),
         ({"initial": systems.Normal([0, 0], 1)}, ValueError, "dimension 1"),
         ({"num_particles": 10**12}, MemoryError, "GiB"),
         ({"num_runs": 10**13}, MemoryError, "GiB"),
@@ -135,6 +170,18 @@ def test_an_estimate_saves_and_loads(tmp_path):
 def test_bad_requests_are_refused(changes, error, message):
     with pytest.raises(error, match=message):
         estimate(**changes)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        systems.KSDFlow(lambda x: jnp.where(x > 0, -x, -jnp.inf), kj.IMQ()),
+        systems.McKeanVlasov(lambda x: jnp.where(x > 0, x**2, jnp.inf)),
+    ],
+)
+def test_an_equilibrium_against_a_wall_is_refused(system):
+    with pytest.raises(ValueError, match="mass at a boundary"):
+        estimate(CIRCLE._replace(system=system))
 
 
 def test_an_indefinite_interaction_is_no_default_norm():

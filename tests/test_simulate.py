@@ -55,6 +55,14 @@ def test_interpolation_notices_a_kernel_that_is_too_narrow():
     assert [bool(check(kj.Gaussian(scale))) for scale in (30.0, 1.0, 1e-2, 1e-6)] == [True, False, False, False]
 
 
+def test_interpolation_holds_far_from_the_origin():
+    x = np.random.default_rng(0).normal(size=(500, 1))
+    force = jax.jit(lambda x: forces.pair_force(kj.Gaussian(1.0), x, x, None, 48))
+    far, accurate = force(x + 1e6)
+    assert accurate
+    np.testing.assert_allclose(far, force(x)[0], atol=1e-9)
+
+
 def test_a_cloud_that_outgrows_its_interpolation_stays_right(float32):
     x = np.random.default_rng(0).normal(size=300) / 4
     velocity = lambda t, x: x + ((gaps := x[:, None] - x) * np.exp(-(gaps**2) / 2)).mean(axis=1)

@@ -38,7 +38,7 @@ class Estimate:
         interacting_runs, independent_runs: The value of each run, of shape (runs, times).
         group_sizes: The runs were measured against the mean of their group, which is consecutive. It is
             None where mu_t is known exactly, so that the runs are independent.
-        interrupted: Whether Ctrl-C cut the runs short of the number requested.
+        interrupted: Whether Ctrl-C cut the runs or the times short of those requested.
     """
 
     times: np.ndarray

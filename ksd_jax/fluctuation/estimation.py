@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -23,8 +22,8 @@ from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import Module, is_concrete, static
 from ksd_jax.storage import PathLike
-from ksd_jax.systems import forces, interpolation, noise, runs
-from ksd_jax.systems.checks import check_forces
+from ksd_jax.systems import interpolation, noise, runs
+from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, System, as_system
 from ksd_jax.systems.limits import Limit, mean_field_limit
 from ksd_jax.systems.stepping import Clouds, State, Stepper, make_stepper
@@ -32,8 +31,8 @@ from ksd_jax.systems.times import as_times
 
 _GROUP_RUNS, _GROUP_FLOATS = 16, 2**20
 _CPU_BATCH_FLOATS, _ACCELERATOR_BATCH_FLOATS = 2**17, 2**23
-_PILOT_POINTS = 4096
 _COPIES = 24  # of a cloud, held during a step
+_pilot = pilot_draws  # theory.problem imports it by this name
 
 
 class Meter(Module):
@@ -72,6 +71,15 @@ def _bind_norm(system: System | None, norm: KernelLike | None, test_function: An
     kernel = norms.as_norm(system, norm, points) if test_function is None else norms.Features(test_function)
     with jax.enable_x64(True):
         return kernel.bind(jax.ShapeDtypeStruct(points.shape[1:], np.float64))
+
+
+def _hides_equilibrium(norm: Kernel, system: Any, is_default: bool) -> bool:
+    """Whether the force-free law has zero product with every measure, by Stein's identity or by symmetry."""
+    if isinstance(system, KSDFlow):
+        return is_default
+    return all(
+        isinstance(term, Fourier) and np.allclose(term.period, system.period, 1e-6, 0) for _, term in norm.terms()
+    )
 
 
 def _largest_group(floats_per_run: int, pooled: bool) -> int:
@@ -162,6 +170,13 @@ class _Experiment(NamedTuple):
                 progress, budget = self.record(progress), budget - 1
         return progress
 
+    def result(self, progress: _Progress) -> Estimate:
+        """The finished batches or, if there is none, the first batch at the times that it has reached."""
+        batches, times = max(1, progress.batch), self.times if progress.batch else self.times[: progress.interval]
+        interacting, independent = progress.values[:, : self.runs_before(batches), : len(times)]
+        groups = self.sizes[: batches * self.groups_per_batch] if self.meter.pooled else None
+        return Estimate(times, interacting, independent, self.num_particles, groups, not self.finished(progress))
+
 
 def estimate(
     system: System,
@@ -204,10 +219,12 @@ def estimate(
         progress: Whether a long call shows a bar.
 
     Returns:
-        An `Estimate`. Ctrl-C returns one too, of the finished runs, with `interrupted` set.
+        An `Estimate`. Ctrl-C returns one too, with `interrupted` set: of the finished runs or, while
+        none has finished, of the times reached.
 
     Raises:
         SimulationError: If any run blows up. The message says when.
+        Interrupted: If Ctrl-C comes before anything is measured.
 
     >>> from ksd_jax.systems import McKeanVlasov
     >>> system = McKeanVlasov(interaction=Fourier({1: 1.0}), beta=2.0)
@@ -222,27 +239,17 @@ def estimate(
     count, num_runs = as_count(num_particles, "num_particles"), _as_num_runs(num_runs, "num_runs")
     limit = mean_field_limit(system, initial, count)
     floats = count * limit.law.dim
-    with jax.enable_x64(True):
-        points = np.asarray(_pilot(limit.law.bind(np.float64, (_PILOT_POINTS,))))
-    if not np.isfinite(points).all():
-        raise ValueError("initial gave draws that are not finite.")
+    points = pilot_draws(limit.law)
     dtype = runs.working_dtype(points, jax.dtypes.canonicalize_dtype(float))
     interaction = check_forces(system, points).interaction
+    if initial is None:
+        check_no_wall(system, points)
     kernel = _bind_norm(system, norm, test_function, points)
+    is_default = norm is None and test_function is None
+    meter = Meter(kernel, pooled=not (limit.is_force_free and _hides_equilibrium(kernel, system, is_default)))
 
-    # mu_t is known exactly, for the scheme too, where symmetry or Stein's identity hides it from the norm.
-    if isinstance(system, KSDFlow):
-        blind = norm is None and test_function is None
-    else:
-        periods = (getattr(term, "period", np.nan) for _, term in kernel.terms())
-        blind = limit.is_force_free and all(np.allclose(period, system.period, 1e-6, 0) for period in periods)  # type: ignore[attr-defined]
-        blind &= forces.without(kernel, Fourier) is None
-    meter = Meter(kernel, pooled=not (limit.is_force_free and blind))
-
-    what, remedy = (
-        f"{num_runs:,} runs of {count:,} particles",
-        "Use fewer particles, runs or times, or a smaller batch.",
-    )
+    what = f"{num_runs:,} runs of {count:,} particles"
+    remedy = "Use fewer particles, runs or times, or a smaller batch."
     require_memory(64 * num_runs * len(times), what, remedy)
     sizes = group_sizes(num_runs, _largest_group(floats, meter.pooled))
     if batch_size is None:
@@ -264,19 +271,12 @@ def estimate(
         done = lambda state: experiment.runs_before(state.batch)
         options: dict[str, Any] = {"finished": experiment.finished, "count": done, "total": num_runs, "unit": "run"}
         try:
-            state = driver.run("Estimating", experiment.advance, state, **options)
+            return experiment.result(driver.run("Estimating", experiment.advance, state, **options))
         except Interrupted as interruption:
-            if done(state := interruption.result) < LEAST_RUNS:
-                raise KeyboardInterrupt from None
-    groups = sizes[: state.batch * per_batch] if meter.pooled else None
-    interacting, independent = state.values[:, : done(state)]
-    return Estimate(times, interacting, independent, count, groups, interrupted=done(state) < num_runs)
-
-
-@jax.jit
-def _pilot(law: Any) -> Array:
-    """Draws on which to check the system and to size its grids."""
-    return law.draw(noise.as_key(jnp.zeros(2, jnp.uint32)), _PILOT_POINTS, jnp.float64)
+            partial_result = experiment.result(interruption.result)
+    if partial_result.num_runs < LEAST_RUNS or not partial_result.times.size:
+        raise Interrupted(None)
+    return partial_result
 
 
 def _as_runs(clouds: Any, name: str, num_times: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from ksd_jax.kernels import Kernel, KernelLike, Linear, matmul
 from ksd_jax.pytree import static
 from ksd_jax.systems import forces, grids, interpolation, runs, sums
 from ksd_jax.systems.definitions import System, as_interaction
-from ksd_jax.tracing import Lifted, lift
+from ksd_jax.tracing import Lifted, lift, scalar_valued
 
 TOLERANCE = 1e-8  # of interpolation. Its error is smooth, so it does not grow with N.
 _PROBES = 128
@@ -27,7 +27,11 @@ class Features(Kernel):
     function: Callable[[Array], Any] = static()
 
     def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
-        return _TracedFeatures(lift(lambda x: jnp.ravel(jnp.asarray(self.function(x), x.dtype)), point))
+        def features(x: Array) -> Array:
+            return jnp.concatenate([jnp.ravel(leaf).astype(x.dtype) for leaf in jax.tree.leaves(self.function(x))])
+
+        lift(scalar_valued(lambda x: features(x).sum(), "test_function"), point)  # so that an error names it
+        return _TracedFeatures(lift(features, point))
 
 
 class _TracedFeatures(Kernel):

@@ -7,11 +7,52 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ksd_jax.systems import grids, noise
 from ksd_jax.systems.definitions import KSDFlow, System
 from ksd_jax.systems.dynamics import Dynamics, gradients
+from ksd_jax.systems.laws import Law
+from ksd_jax.tracing import lift, scalar_valued
 
 _ROWS = 8
+_PILOT_POINTS = 4096
 _DISTANCES = np.geomspace(1e-9, 1, 19)[:, None, None]
+
+
+@jax.jit
+def _draw(law: Law, seed: Array) -> Array:
+    return law.draw(noise.as_key(seed), _PILOT_POINTS, jnp.float64)
+
+
+def pilot_draws(law: Law) -> np.ndarray:
+    """Draws on which to check a system and to size its grids. Refuse a law that no run could start from."""
+    with jax.enable_x64(True):
+        bound = law.bind(np.float64, (_PILOT_POINTS,))
+        points, others = (np.asarray(_draw(bound, np.full(2, seed, np.uint32))) for seed in range(2))
+    if not np.isfinite(points).all():
+        raise ValueError("initial gave draws that are not finite.")
+    if np.array_equal(points, others) and np.ptp(points, axis=0).any():
+        raise ValueError(
+            "initial ignores its key, so every run would start from the same particles. Draw with jax.random and "
+            "that key: it is traced once, which freezes NumPy's generators. For a fixed start, pass the runs of "
+            "systems.simulate to fluctuation.from_clouds."
+        )
+    return points
+
+
+def check_no_wall(system: System, points: np.ndarray) -> None:
+    """Refuse an equilibrium whose mass touches the edge of its support: no force holds particles there."""
+    name = "log_density" if isinstance(system, KSDFlow) else "potential"
+    if (function := getattr(system, name)) is None:
+        return
+    with jax.enable_x64(True):
+        energy = lift(scalar_valued(function, name), points[0])
+    spread = np.ptp(np.quantile(points, [0.16, 0.84], axis=0), axis=0) / 2
+    nearby = points + 0.05 * spread * np.random.default_rng(0).standard_normal(points.shape)
+    if np.mean(~np.isfinite(grids.values(energy, nearby))) > 0.003:
+        raise ValueError(
+            f"The equilibrium has mass at a boundary beyond which {name} is not finite. Particles feel no force from "
+            "such a wall, so the law is not stationary. Change to unbounded coordinates, or use a steep smooth wall."
+        )
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from scipy.sparse import linalg
 from ksd_jax.systems.grids import Function
 
 REMEDY = "Pass initial=, such as Normal(0.0, 1.0) or a function (key, num_particles) -> particles."
+_NOT_FOUND = f"The search found no equilibrium. Most likely the repulsion outgrows the confinement. {REMEDY}"
 
 
 class FreeEnergy(NamedTuple):
@@ -60,7 +61,7 @@ class FreeEnergy(NamedTuple):
             else:
                 step /= 8
         else:
-            raise ValueError(f"The search for the system's equilibrium did not converge. {REMEDY}")
+            raise ValueError(_NOT_FOUND)
         return field + residual
 
     def softest_mode(self, field: np.ndarray) -> tuple[float, np.ndarray]:
@@ -107,7 +108,7 @@ class FreeEnergy(NamedTuple):
             for node in {np.argmin(np.sum((nodes - well) ** 2, axis=1)) for well in wells}:
                 fields += self.settle(self.convolve((np.arange(len(nodes)) == node).astype(float)))
         if not fields:
-            raise ValueError(f"The search found no stable equilibrium of the system. {REMEDY}")
+            raise ValueError(_NOT_FOUND)
         energies = np.array([self.assess(field)[2] for field in fields])
         ties = [f for f, e in zip(fields, energies, strict=True) if e <= energies.min() + 1e-6]
         return max(ties, key=lambda field: (self.masses(field) @ nodes).sum())  # of mirror images, the upper

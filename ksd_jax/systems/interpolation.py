@@ -21,6 +21,7 @@ from scipy import fft
 
 from ksd_jax import pairwise
 from ksd_jax.kernels import Gaussian, Kernel, Sum, matmul
+from ksd_jax.pytree import Scalar
 from ksd_jax.systems import grids, sums
 
 _DEGREES = (8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256)  # the nodes on each axis; 0 stands for the plain sum
@@ -151,7 +152,7 @@ class Box(NamedTuple):
         partners = [nodes[k * diagonal] for k in (self.degree // 2, self.degree // 6)]
         return jnp.stack([jax.vmap(pair, (0, None), -1)(nodes, y) for y in partners]).reshape(-1, len(nodes))
 
-    def resolves(self, tables: Array, tolerance: float) -> Array:
+    def resolves(self, tables: Array, tolerance: Scalar) -> Array:
         """Whether the series of these tables have decayed along every axis, relative to their largest value."""
         last = _transforms(self.degree)[0][-_TAIL:].astype(tables.dtype)
         cube = tables.reshape(-1, *(self.degree,) * len(self.centre))
@@ -170,12 +171,13 @@ def force_tolerance(dtype: Any) -> float:
 
 def gradient_sums(kernel: Kernel, x: Array, y: Array, weights: Array, degree: int) -> tuple[Array, Array]:
     """sum_j w_j grad_1 k(x_i, y_j), and whether it is accurate to working precision."""
-    box, tolerance = Box.around(degree, *((x,) if x is y else (x, y))), force_tolerance(x.dtype)
+    box = Box.around(degree, *((x,) if x is y else (x, y)))
+    # Far from the origin, the nodes are rounded as coarsely as the particles, and no series decays below that.
+    tolerance = force_tolerance(x.dtype) * jnp.maximum(1, jnp.abs(box.centre).max() / box.radius.max() / 2)
     field = box.gradients(kernel, box.masses(y, weights))
     slopes = jnp.concatenate([field, box.sections(jax.grad(kernel.pair))])
-    return box.interpolate(field, x), box.resolves(slopes, tolerance) & box.resolves(
-        box.sections(kernel.pair), tolerance
-    )
+    accurate = box.resolves(slopes, tolerance) & box.resolves(box.sections(kernel.pair), tolerance)
+    return box.interpolate(field, x), accurate
 
 
 def inner_products(kernel: Kernel, clouds: Array, degree: int, tolerance: float) -> tuple[Array, Array]:

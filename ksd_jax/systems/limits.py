@@ -7,14 +7,18 @@ import jax
 import numpy as np
 from jax import Array
 
+from ksd_jax.kernels import Kernel
 from ksd_jax.pytree import Module, is_concrete, static
+from ksd_jax.systems import grids
 from ksd_jax.systems.definitions import KSDFlow, System
 from ksd_jax.systems.equilibria import Equilibrium, equilibrium, is_homogeneous
 from ksd_jax.systems.laws import Law, Uniform, as_law
 from ksd_jax.systems.scattered import Scattered
 
 _LEAST_REFERENCE = 512
-_NEGLIGIBLE_MASS = 1e-7
+_NEGLIGIBLE_MASS = 1e-6
+_FEW_NODES = 256
+_FIELD_TOLERANCE = 1e-4  # relative. The baseline moves by as much, whatever N is.
 
 
 class Limit(Module):
@@ -48,6 +52,31 @@ def _fills_torus(law: Law, period: Any) -> bool:
     return isinstance(law, Uniform) and is_concrete(law, period) and np.allclose(law.upper - law.lower, period, 1e-6, 0)
 
 
+def _pruned(nodes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(weights)
+    kept = np.sort(order[np.cumsum(weights[order]) > _NEGLIGIBLE_MASS * weights.sum()])
+    return nodes[kept], weights[kept] / weights[kept].sum()
+
+
+def _environment(law: Equilibrium | Scattered, interaction: Kernel) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted nodes that exert the law's force. Each costs every copy a pair at every step, so they are few."""
+    exact = nodes, weights = _pruned(law.nodes, law.weights)
+    if isinstance(law, Scattered) or len(nodes) <= _FEW_NODES:
+        return exact
+    with jax.enable_x64(True):
+        kernel = interaction.bind(jax.ShapeDtypeStruct((law.dim,), np.float64))
+    rng = np.random.default_rng(0)
+    probes = rng.choice(nodes, 32, p=weights) + law.grid.spacing * rng.uniform(-0.5, 0.5, (32, law.dim))
+    field = lambda nodes, weights: grids.pair_values(kernel, probes[:, None], nodes) @ weights
+    expected, grid = field(*exact), law.grid._replace(size=8)
+    while grid.size < law.grid.size:
+        coarse = _pruned(grid.nodes, np.abs(law.grid.resample(law.weights, grid)))
+        if np.ptp(field(*coarse) - expected) <= _FIELD_TOLERANCE * np.ptp(expected):
+            return coarse
+        grid = grid._replace(size=int(1.25 * grid.size))
+    return exact
+
+
 def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
     """The limit that starts from `initial`, or from the equilibrium if that is None."""
     law = equilibrium(system) if initial is None else as_law(initial)
@@ -59,7 +88,5 @@ def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
     elif system.interaction is None and getattr(system, "mean_field", None) is None:  # type: ignore[attr-defined]
         return Limit(law)
     if initial is None and isinstance(law, Equilibrium | Scattered):
-        order = np.argsort(law.weights)
-        kept = np.sort(order[np.cumsum(law.weights[order]) > _NEGLIGIBLE_MASS])
-        return Limit(law, (law.nodes[kept], law.weights[kept] / law.weights[kept].sum()))
+        return Limit(law, _environment(law, system.interaction))  # type: ignore[attr-defined]
     return Limit(law, reference_size=max(2 * num_particles, _LEAST_REFERENCE))

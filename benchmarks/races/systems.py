@@ -1,0 +1,144 @@
+"""Particle systems and the measurement of their fluctuations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ksd_jax as kj
+from ksd_jax import fluctuation, systems
+from races import Race, benchmark
+
+MODES, COEFFICIENTS, BETA = (1, 2), (1.0, 0.5), 2.0
+TIMES = np.array([0, 0.25, 0.5, 1, 2, 5])
+
+
+def _circle():
+    return systems.McKeanVlasov(interaction=kj.Fourier(dict(zip(MODES, COEFFICIENTS, strict=True))), beta=BETA)
+
+
+def _circle_fluctuation(times):
+    c, rates = np.array(COEFFICIENTS), np.square(MODES) / BETA
+    stiffening = 1 + BETA * c / 2
+    return (1 / stiffening + (1 - 1 / stiffening) * np.exp(-2 * np.outer(times, rates * stiffening))) @ c
+
+
+def _fourier_force(t, x, args):
+    force = 0.0
+    for k, c in zip(MODES, COEFFICIENTS, strict=True):
+        cos, sin = jnp.cos(k * x), jnp.sin(k * x)
+        force += c * k * (sin * cos.mean() - cos * sin.mean())
+    return force
+
+
+def _double_well(x):
+    return jnp.sum(x**4 / 4 - x**2 / 2)
+
+
+def _normal(*shape):
+    return jax.device_put(np.random.default_rng(0).standard_normal(shape))
+
+
+@benchmark(
+    cpu=[{"size": 200, "runs": 1000}, {"size": 1000, "runs": 200}, {"size": 10_000, "runs": 30}],
+    gpu=[{"size": 10_000, "runs": 1000}],
+)
+def simulate_torus(size, runs, step=0.05, end=2.0):
+    """Stochastic Heun with a Fourier force. The noises differ, so each side must meet the exact fluctuation."""
+    starts = jax.device_put(np.random.default_rng(0).uniform(0, 2 * np.pi, (runs, size)))
+    keys = jax.random.split(jax.random.key(0), runs)
+
+    def batched(run):
+        solve = jax.jit(jax.vmap(run))
+        return lambda: solve(starts, keys)
+
+    def with_diffrax():
+        import diffrax
+        import lineax
+
+        def run(x, key):
+            noise = lambda t, x, args: lineax.DiagonalLinearOperator(jnp.full(size, (2 / BETA) ** 0.5))
+            path = diffrax.UnsafeBrownianPath((size,), key)  # its fastest source of noise
+            terms = diffrax.MultiTerm(diffrax.ODETerm(_fourier_force), diffrax.ControlTerm(noise, path))
+            return diffrax.diffeqsolve(terms, diffrax.Heun(), 0, end, step, x, adjoint=diffrax.ForwardMode()).ys
+
+        return batched(run)
+
+    def agree(*answers):
+        for clouds in answers:
+            moments = np.exp(1j * np.array(MODES) * np.asarray(clouds)[:, 0, :, None]).mean(axis=1)
+            values = size * np.abs(moments) ** 2 @ COEFFICIENTS
+            np.testing.assert_allclose(values.mean(), _circle_fluctuation(end), atol=3.5 * values.std() / runs**0.5)
+
+    ours = batched(lambda x, key: systems.simulate(_circle(), x, end, key=key, step_size=step))
+    return Race(ours, {"Diffrax": with_diffrax}, agree)
+
+
+@benchmark(cpu=[{"size": 100_000}])
+def simulate_flow(size, end=2.0):
+    """RK4 against Tsit5, at steps that give both the same error."""
+    start, system = _normal(size) / 2 + np.pi, systems.GradientFlow(None, _circle().interaction)
+
+    def with_diffrax():
+        import diffrax
+
+        solve = jax.jit(
+            lambda x: diffrax.diffeqsolve(diffrax.ODETerm(_fourier_force), diffrax.Tsit5(), 0, end, 0.25, x)
+        )
+        return lambda: solve(start).ys
+
+    agree = lambda ours, theirs: np.testing.assert_allclose(np.sin(ours - theirs), 0, atol=2e-4)
+    return Race(lambda: systems.simulate(system, start, end, step_size=0.1), {"Diffrax": with_diffrax}, agree)
+
+
+@benchmark(
+    cpu=[{"size": 4000, "dim": 1}, {"size": 4000, "dim": 2}, {"size": 1000, "dim": 5}],
+    gpu=[{"size": 16_000, "dim": 1}],
+)
+def simulate_gaussian(size, dim, step=0.05, steps=20):
+    """A Gaussian interaction, against the dense pair sum in the same scheme."""
+    system, start = systems.GradientFlow(lambda x: jnp.sum(x**2) / 2, kj.Gaussian(1.0)), _normal(size, dim)
+
+    def velocity(x):
+        halves = jnp.sum(x**2, axis=1, keepdims=True) / 2
+        kernel = jnp.exp(jnp.matmul(x, x.T, precision="highest") - halves - halves.T)
+        sums = jnp.matmul(kernel, jnp.column_stack([x, jnp.ones(size)]), precision="highest") / size
+        return x * sums[:, -1:] - sums[:, :-1] - x
+
+    def dense():
+        heun = lambda _, x: x + step / 2 * ((slope := velocity(x)) + velocity(x + step * slope))
+        run = jax.jit(lambda x: jax.lax.fori_loop(0, steps, heun, x)[None])
+        return lambda: run(start)
+
+    ours = lambda: systems.simulate(system, start, step * steps, step_size=step, method="heun")
+    return Race(ours, {"dense JAX": dense}, lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5))
+
+
+@benchmark(
+    cpu=[{"size": 1000, "runs": 1000}, {"size": 1_000_000, "runs": 3, "end": 0.5}],
+    gpu=[{"size": 10_000, "runs": 10_000}],
+)
+def estimate_torus(size, runs, end=5):
+    options = {"key": jax.random.key(0), "num_particles": size, "num_runs": runs, "progress": False}
+    return Race(lambda: fluctuation.estimate(_circle(), TIMES[end >= TIMES], **options))
+
+
+@benchmark(
+    cpu=[{"size": 200, "runs": 160}, {"size": 2000, "runs": 160}, {"size": 200, "runs": 1600}],
+    gpu=[{"size": 2000, "runs": 1600}],
+)
+def estimate_ksd(size, runs):
+    """KSD Descent away from its target, where mu_t is unknown. The sizes show how the time grows."""
+    system = systems.KSDFlow(lambda x: -jnp.sum(x**2) / 2, kj.Gaussian(1.0))
+    options = {"key": jax.random.key(0), "num_particles": size, "num_runs": runs, "progress": False}
+    return Race(lambda: fluctuation.estimate(system, TIMES[:4], initial=systems.Normal(1.0, 0.5), **options))
+
+
+@benchmark(cpu=[{"size": 1000, "runs": 200}])
+def from_clouds(size, runs):
+    clouds = np.random.default_rng(0).standard_normal((runs, len(TIMES), size))
+    return Race(lambda: fluctuation.from_clouds(clouds, TIMES, norm=kj.Gaussian(1.0)))
+
+
+@benchmark(cpu=[{"dim": 1}, {"dim": 2}])
+def equilibrium(dim):
+    return Race(lambda: systems.equilibrium(systems.McKeanVlasov(_double_well, -kj.Gaussian(1.0), beta=2.0, dim=dim)))
