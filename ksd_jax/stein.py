@@ -14,6 +14,7 @@ from ksd_jax import kernels, pairwise
 from ksd_jax.draws import GivenScores, as_draws
 from ksd_jax.inputs import Layout, as_point
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Radial, Sum, matmul
+from ksd_jax.kernels.factored import Factored
 from ksd_jax.pytree import Module, PyTree, Scalar, is_concrete, static
 from ksd_jax.target import LogDensity, Target, as_target
 
@@ -29,6 +30,9 @@ class SteinPairs(Module):
 
     def gram(self, x: Scored, y: Scored, exact: bool = False) -> Array:
         return self.kernel.stein_gram(*x, *y, exact)
+
+    def factored(self, dim: int) -> Factored | None:
+        return self.kernel.factored(dim, stein=True)
 
     def floats_per_pair(self, dim: int) -> int:
         return self.kernel.floats_per_pair(dim)

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ksd_jax.inputs import as_point
+from ksd_jax.kernels.factored import Combination, Factored, matmul
 from ksd_jax.pytree import Module, PyTree, Scalar, static
 from ksd_jax.tracing import Lifted, lift, scalar_valued
 
 KernelLike = Callable[[Any, Any], Any]
-matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
 
 _ROOTS = frozenset({"abs", "cbrt", "pow", "rsqrt", "sqrt"})
 
@@ -59,6 +59,10 @@ class Kernel(Module):
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
         """The (n, m) matrix of the Stein kernel on a tile."""
         return jax.vmap(lambda a, s: jax.vmap(partial(self.stein_pair, a, s))(y, score_y))(x, score_x)
+
+    def factored(self, dim: int, stein: bool = False) -> Factored | None:
+        """The kernel, or its Stein kernel, as matrix products, if it has that form."""
+        return None
 
     def floats_per_pair(self, dim: int) -> int:
         """The working memory of a tile for each pair, which sets the tile's size."""
@@ -118,6 +122,10 @@ class Sum(Kernel):
 
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
         return self._combine(lambda kernel: kernel.stein_gram(x, score_x, y, score_y, exact))
+
+    def factored(self, dim: int, stein: bool = False) -> Factored | None:
+        parts = tuple((c, form) for c, kernel in self.parts if (form := kernel.factored(dim, stein)) is not None)
+        return Combination(parts) if len(parts) == len(self.parts) else None
 
     def floats_per_pair(self, dim: int) -> int:
         return max(kernel.floats_per_pair(dim) for _, kernel in self.parts)

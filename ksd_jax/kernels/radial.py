@@ -1,44 +1,31 @@
 """Kernels of the distance alone, whose tiles are matrix products, and the rule for their length scale."""
 
 import math
-from functools import partial
+import operator
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ksd_jax.inputs import check_positive
-from ksd_jax.kernels.base import Kernel, matmul, with_derivative
+from ksd_jax.kernels.base import Kernel, with_derivative
+from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein, matmul
 from ksd_jax.pytree import Scalar, static
 
-
-def _centred(x: Array, y: Array) -> tuple[Array, Array]:
-    """Shift two tiles together, so that an offset does not swamp their differences."""
-    centre = lax.stop_gradient(jnp.mean(x, axis=0))
-    return x - centre, y - centre
+FEW_COORDINATES = 4
 
 
-def _products(x: Array, y: Array, offset_x: Array, offset_y: Array) -> Array:
-    """x_i . y_j + offset_x[i] + offset_y[j], in one matrix product."""
-    left = jnp.column_stack([x, offset_x, jnp.ones_like(offset_x)])
-    right = jnp.column_stack([y, jnp.ones_like(offset_y), offset_y])
-    return matmul(left, right.T)
+def _inner(a: Array, b: Array) -> Array:
+    """Sum a * b over the leading axis. Written out, a short sum fuses with what follows."""
+    if len(a) > FEW_COORDINATES:
+        return jnp.sum(a * b, axis=0)
+    return reduce(operator.add, map(operator.mul, a, b))
 
 
-def _difference_products(x: Array, y: Array, a: Array, b: Array, exact: bool) -> Array:
-    """(x_i - y_j) . (a_i - b_j)."""
-    if exact:
-        return jnp.sum((x[:, None] - y) * (a[:, None] - b), axis=-1)
-    (x, y), (a, b) = _centred(x, y), _centred(a, b)
-    return _products(-jnp.hstack([x, a]), jnp.hstack([b, y]), jnp.sum(x * a, -1), jnp.sum(y * b, -1))
-
-
-def _squared_distances(x: Array, y: Array, scale: Scalar, exact: bool) -> Array:
-    """scale |x_i - y_j|^2."""
-    if exact:
-        return scale * _difference_products(x, y, x, y, exact)
-    x, y = _centred(x, y)
-    return _products(-2 * scale * x, y, scale * jnp.sum(x * x, -1), scale * jnp.sum(y * y, -1))
+def _differences(x: Array, y: Array) -> Array:
+    """x_i - y_j, as (d, n, m)."""
+    return x.T[:, :, None] - y.T[:, None]
 
 
 class Radial(Kernel):
@@ -67,13 +54,23 @@ class Radial(Kernel):
     def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
         return self.stein_gram(x[None], score_x[None], y[None], score_y[None], exact=True)[0, 0]
 
+    def factored(self, dim: int, stein: bool = False) -> Factored:
+        return Stein(self, dim) if stein else Plain(self)
+
     def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
-        return self.profile(_squared_distances(x, y, self.sharpness(), exact))
+        if not exact:
+            return self.factored(x.shape[1]).gram(x, y)
+        gaps = _differences(x, y)
+        return self.profile(_inner(gaps, gaps) * self.sharpness())
 
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        u = _squared_distances(x, y, self.sharpness(), exact)
-        b = _difference_products(x, y, score_x, score_y, exact)
-        return self.stein_profile(u, matmul(score_x, score_y.T), b, x.shape[1])
+        dim = x.shape[1]
+        if not exact:
+            return self.factored(dim, stein=True).gram((x, score_x), (y, score_y))
+        gaps = _differences(x, y)
+        a = matmul(score_x, score_y.T) if dim > FEW_COORDINATES else _inner(score_x.T[:, :, None], score_y.T[:, None])
+        b = _inner(gaps, _differences(score_x, score_y))
+        return self.stein_profile(_inner(gaps, gaps) * self.sharpness(), a, b, dim)
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
         """The Stein kernel from u = |x - y|^2 / l^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""
@@ -93,17 +90,8 @@ class Gaussian(Radial):
     def profile(self, u: Array) -> Array:
         return jnp.exp(-u / 2)
 
-    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        if exact:
-            return super().stein_gram(x, score_x, y, score_y, exact)
-        # Every derivative of this profile is a multiple of it. With q = s - h x, that folds the three
-        # products of the general formula into two, and halves the arithmetic.
-        h = self.sharpness()
-        exponent = _squared_distances(x, y, -h / 2, exact)
-        x, y = _centred(x, y)
-        offset = lambda x, score: h * (jnp.sum(x * (score - h / 2 * x), -1) + x.shape[1] / 2)
-        folded = _products(score_x - h * x, score_y - h * y, offset(x, score_x), offset(y, score_y))
-        return jnp.exp(exponent) * (folded + h * exponent)
+    def factored(self, dim: int, stein: bool = False) -> Factored:
+        return GaussianStein(self.sharpness()) if stein else Plain(self)
 
 
 @jax.tree_util.register_static

@@ -1,0 +1,23 @@
+"""The only code that loops over pairs of points.
+
+Every sum runs over tiles, so memory is linear in the number of points, also under differentiation.
+Points are pytrees of arrays with one leading axis. The last tile is filled with copies of a real
+point at weight zero, which keeps every pair function finite.
+"""
+
+from ksd_jax.pairwise.rows import diagonal, gradient_sums, matvec, row_sums
+from ksd_jax.pairwise.tiles import Pairs, any_in_batch, guarded, map_rows, split
+from ksd_jax.pairwise.totals import total
+
+__all__ = [
+    "Pairs",
+    "any_in_batch",
+    "diagonal",
+    "gradient_sums",
+    "guarded",
+    "map_rows",
+    "matvec",
+    "row_sums",
+    "split",
+    "total",
+]

@@ -1,0 +1,96 @@
+"""How points are cut into tiles, and when a tile may use matrix products."""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ksd_jax.kernels.radial import FEW_COORDINATES
+from ksd_jax.pytree import PyTree, Scalar
+
+_CPU_TILE, _ACCELERATOR_TILE = 512, 4096
+_EXPANSION_TOLERANCE = 3e-5  # in squared length scales
+
+
+class Pairs(Protocol):
+    """A pytree that gives the matrix of a symmetric pair function on a tile, as a `Kernel` does."""
+
+    def gram(self, x: PyTree, y: PyTree, exact: bool = False) -> Array: ...
+
+    def floats_per_pair(self, dim: int) -> int: ...
+
+    def sharpness(self) -> Scalar | None: ...
+
+
+def positions(points: PyTree) -> Array:
+    return jax.tree.leaves(points)[0]
+
+
+def tile_limit(pairs: Pairs, points: PyTree, exact: bool, tile_size: int | None) -> int:
+    dim = positions(points).shape[-1]
+    side = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+    floats = max(pairs.floats_per_pair(dim), dim if exact else 1)
+    return tile_size or max(4, min(side, 2 * side // math.isqrt(floats)))
+
+
+def split(points: PyTree, limit: int) -> PyTree:
+    """Reshape the leading axis to (tiles, rows), with equal tiles of at most `limit` rows."""
+    count = len(positions(points))
+    tiles = -(-count // limit)
+    rows = -(-count // tiles)
+    if tiles > 1 and limit % 16 == 0:
+        rows = -(-rows // 16) * 16  # whole vector registers
+
+    def fill(array: Array) -> Array:
+        padding = jnp.broadcast_to(array[-1], (tiles * rows - count, *array.shape[1:]))
+        return jnp.concatenate([array, padding]).reshape(tiles, rows, *array.shape[1:])
+
+    return jax.tree.map(fill, points)
+
+
+def split_weights(weights: Array, limit: int) -> Array:
+    tiles = split(weights, limit)
+    real = jnp.arange(tiles.size // math.prod(weights.shape[1:])) < len(weights)
+    return jnp.where(real.reshape(tiles.shape[:2] + (1,) * (weights.ndim - 1)), tiles, 0)
+
+
+def join(tiles: PyTree, count: int) -> PyTree:
+    """Undo `split` on `count` rows."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], tiles)
+
+
+def map_rows(function: Callable[[PyTree], PyTree], points: PyTree, limit: int) -> PyTree:
+    """Apply a function of a block of rows to every block. Reverse mode holds one block at a time too."""
+    count = len(positions(points))
+    if count <= limit:
+        return function(points)
+    return join(lax.map(jax.checkpoint(function, prevent_cse=False), split(points, limit)), count)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """The identity, but `any` under `vmap`: a `cond` on it stays a branch and does not run both sides."""
+    return flag
+
+
+any_in_batch.def_vmap(lambda _size, _batched, flag: (any_in_batch(jnp.any(flag)), False))
+
+
+def guarded(pairs: Pairs, points: PyTree, compute: Callable[[bool], PyTree]) -> PyTree:
+    """Call `compute(exact)`, with exact differences only if matrix products would lose the kernel's scale.
+
+    The expansion of |x - y|^2 errs by eps |x - centre|^2. In float32 that matters from some tens of
+    length scales across the cloud, and in float64 from a million.
+    """
+    sharpness = pairs.sharpness()
+    x = positions(points)
+    if sharpness is None:
+        return compute(False)
+    if jax.default_backend() != "cpu" and x.shape[-1] <= FEW_COORDINATES:
+        return compute(True)  # an accelerator fuses this into its sums, and writes no tile to memory
+    reach = jnp.max(jnp.sum((x - jnp.mean(x, axis=0)) ** 2, axis=-1))
+    error = lax.stop_gradient(jnp.finfo(x.dtype).eps / 2 * reach * sharpness)
+    return lax.cond(any_in_batch(error > _EXPANSION_TOLERANCE), lambda: compute(True), lambda: compute(False))
