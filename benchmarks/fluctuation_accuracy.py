@@ -1,4 +1,5 @@
-"""`estimate` on its defaults, in float32, against exact values. It fails beyond 3.5 standard errors.
+"""`estimate` on its defaults, in float32, against exact values. It fails beyond 3.5 standard errors,
+if fresh runs, four times as many, confirm the miss.
 
 Usage: python benchmarks/fluctuation_accuracy.py [CHECK ...], where a check is the name of a case in
 tests/fluctuation_cases.py, `critical` or `coverage`. All of them take about five minutes on two cores.
@@ -10,7 +11,6 @@ from pathlib import Path
 import jax
 import numpy as np
 from scipy import integrate, special
-from timing import seconds
 
 import ksd_jax as kj
 from ksd_jax import fluctuation, systems
@@ -27,13 +27,21 @@ SIZES = {
 }
 
 
+def worst_error(name, key, count, runs):
+    case = CASES[name]
+    options = {"key": key, "num_particles": count, "num_runs": runs, "progress": False, **case.options}
+    worst = np.abs(scores(case, fluctuation.estimate(case.system, case.times, **options))).max(axis=1)
+    print(f"{name:<22} N={count:<5} R={runs:<5} worst error of each curve: {worst.round(1)}", flush=True)
+    return worst.max()
+
+
 def reference(name):
-    case, (count, runs) = CASES[name], SIZES.get(name, (400, 2000))
-    options = {"key": KEY, "num_particles": count, "num_runs": runs, "progress": False, **case.options}
-    time, result = seconds(lambda: fluctuation.estimate(case.system, case.times, **options))
-    worst = np.abs(scores(case, result)).max(axis=1)
-    print(f"{name:<22} N={count:<5} R={runs:<5} {time:5.1f} s   worst error of each curve: {worst.round(1)}")
-    return worst.max() < 3.5
+    """Among some 250 values, chance alone can cause a miss. Four times the runs would double a real bias."""
+    count, runs = SIZES.get(name, (400, 2000))
+    return (
+        worst_error(name, KEY, count, runs) < 3.5
+        or worst_error(name, jax.random.fold_in(KEY, 1), count, 4 * runs) < 3.5
+    )
 
 
 def stationary(count, coupling):

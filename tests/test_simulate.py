@@ -60,6 +60,7 @@ def test_interpolation_holds_far_from_the_origin():
     force = jax.jit(lambda x: forces.pair_force(kj.Gaussian(1.0), x, x, None, 48))
     far, accurate = force(x + 1e6)
     assert accurate
+    assert runs.first_degree(kj.Gaussian(1.0), x + 1e6, len(x), np.float64) > 0
     np.testing.assert_allclose(far, force(x)[0], atol=1e-9)
 
 

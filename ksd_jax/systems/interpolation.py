@@ -203,6 +203,7 @@ def needed_degree(kernel: Kernel, points: np.ndarray, tolerance: float) -> int:
     lines = centre + radius * np.eye(len(centre))[:, None, None] * _chebyshev_points(2 * most)[:, None]
     series = np.abs(fft.dct(grids.pair_values(Sum(kernel.terms()), lines, partners))).max(axis=(0, 1))
     # Double precision lies below the rounding of the series itself, and is reached by extrapolation.
-    slopes, visible = series * np.arange(len(series)), max(tolerance, 1e-11)
+    rounding = np.clip(1e-13 * np.abs(centre).max() / (radius.max() or np.inf), 1e-11, 1e-3)
+    slopes, visible = series * np.arange(len(series)), max(tolerance, rounding)
     last = np.flatnonzero(~(slopes <= visible * slopes.max())).max(initial=0)
     return int(last * (np.log(tolerance) / np.log(visible)) ** 0.7) + _TAIL + 1
