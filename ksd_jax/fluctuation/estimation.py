@@ -145,6 +145,15 @@ class _Experiment(NamedTuple):
     def runs_before(self, batch: int) -> int:
         return int(self.sizes[: batch * self.groups_per_batch].sum())
 
+    def runs_done(self, progress: _Progress) -> int:
+        """For the bar: the present batch counts in proportion to the time that it has covered."""
+        before, after = self.runs_before(progress.batch), self.runs_before(progress.batch + 1)
+        time = self.interval_start(progress) + np.asarray(progress.states.elapsed).min()
+        return before + int((after - before) * time / (self.times[-1] or 1))
+
+    def interval_start(self, progress: _Progress) -> float:
+        return self.times[progress.interval - 1] if progress.interval else 0.0
+
     def finished(self, progress: _Progress) -> bool:
         return progress.batch * self.groups_per_batch >= len(self.sizes)
 
@@ -161,7 +170,7 @@ class _Experiment(NamedTuple):
 
     def advance(self, progress: _Progress, budget: int) -> _Progress:
         while budget > 0 and not self.finished(progress):
-            start, stop = self.times[progress.interval - 1] if progress.interval else 0.0, self.times[progress.interval]
+            start, stop = self.interval_start(progress), self.times[progress.interval]
             states, degree, budget, done = runs.advance(
                 self.stepper, progress.degree, progress.states, start, stop, budget
             )
@@ -268,10 +277,9 @@ def estimate(
         norm_degree = meter.first_degree(points, (sizes[0], count, points.shape[1]))
         driver = Driver(("estimate", experiment), checkpoint, progress)
         state = _Progress(experiment.start(0), 0, 0, degree, norm_degree, np.zeros((2, num_runs, len(times))))
-        done = lambda state: experiment.runs_before(state.batch)
-        options: dict[str, Any] = {"finished": experiment.finished, "count": done, "total": num_runs, "unit": "run"}
+        options: dict[str, Any] = {"finished": experiment.finished, "count": experiment.runs_done, "total": num_runs}
         try:
-            return experiment.result(driver.run("Estimating", experiment.advance, state, **options))
+            return experiment.result(driver.run("Estimating", experiment.advance, state, unit="run", **options))
         except Interrupted as interruption:
             partial_result = experiment.result(interruption.result)
     if partial_result.num_runs < LEAST_RUNS or not partial_result.times.size:
