@@ -112,13 +112,16 @@ class Driver:
                     now = self._clock()
                     budget = min(math.ceil(budget * min(8, _CHUNK_SECONDS / max(now - start, 1e-6))), 2**20)
                     bar.update(count(state) - bar.n)
-                    if now - self._saved > max(_SAVE_SECONDS, 20 * self._save_cost):
+                    if self._is_time_to_save(now):
                         self._save(stage, state)
         except KeyboardInterrupt:
             self._save(stage, state)
             raise Interrupted(state) from None
         self._save(stage, state)
         return state
+
+    def _is_time_to_save(self, now: float) -> bool:
+        return now - self._saved > max(_SAVE_SECONDS, 20 * self._save_cost)
 
     def _restore(self, stage: str, state: State) -> State:
         if f"{stage}/0" not in self._arrays:

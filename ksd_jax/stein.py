@@ -1,26 +1,23 @@
 """The Stein kernel and the kernel Stein discrepancy (KSD)."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from ksd_jax import kernels, pairwise
 from ksd_jax.draws import GivenScores, as_draws
 from ksd_jax.inputs import Layout, as_point
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Radial, Sum, matmul
-from ksd_jax.kernels.factored import Factored
+from ksd_jax.kernels.factored import Factored, coordinate_sums
 from ksd_jax.pytree import Module, PyTree, Scalar, is_concrete, static
 from ksd_jax.target import LogDensity, Target, as_target
 
 Scored = tuple[Array, Array]  # points and their scores, each (N, d)
-
-_UNROLLED_COORDINATES = 64
 
 
 class SteinPairs(Module):
@@ -56,24 +53,6 @@ def stein_total(kernel: Kernel, points: Array, scores: Array, weights: Array, ti
     return value
 
 
-def _coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
-    """Sum `summands(*rows)` over the leading axis. Unrolled, it fuses into one vectorised pass on CPU."""
-    dim = len(arrays[0])
-
-    def add(totals: list[Array], first: Array | int, count: int) -> list[Array]:
-        block = [lax.dynamic_slice_in_dim(array, first, count) for array in arrays]
-        for k in range(count):
-            totals = [a + b for a, b in zip(totals, summands(*(rows[k] for rows in block)), strict=True)]
-        return totals
-
-    rounds = (dim - 1) // _UNROLLED_COORDINATES
-    totals = summands(*(array[0] for array in arrays))
-    if rounds:
-        loop = lambda r, totals: add(totals, 1 + r * _UNROLLED_COORDINATES, _UNROLLED_COORDINATES)
-        totals = lax.fori_loop(0, rounds, loop, totals)
-    return add(totals, 1 + rounds * _UNROLLED_COORDINATES, (dim - 1) % _UNROLLED_COORDINATES)
-
-
 def stein_aligned(kernel: Kernel, x: Scored, y: Scored) -> Array:
     """k_pi(x_i, y_i) for each i, on transposed arrays: (d, N), or (d, 1) in y for one column of the matrix."""
     dim = len(x[0])
@@ -81,7 +60,7 @@ def stein_aligned(kernel: Kernel, x: Scored, y: Scored) -> Array:
     def summands(x: Array, s: Array, y: Array, t: Array) -> list[Array]:
         return [(x - y) ** 2, s * t, (s - t) * (x - y), x * y, x * s + y * t]
 
-    squared, a, b, inner, alone = _coordinate_sums(summands, *x, *y)
+    squared, a, b, inner, alone = coordinate_sums(summands, *x, *y, unroll=64)
 
     def evaluate(term: Kernel) -> Array:
         if isinstance(term, Radial):

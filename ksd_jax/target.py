@@ -12,7 +12,7 @@ from jax import Array
 from ksd_jax import devices, pairwise
 from ksd_jax.inputs import Layout
 from ksd_jax.pytree import Module, PyTree
-from ksd_jax.tracing import Lifted, Program, lift, scalar_valued
+from ksd_jax.tracing import Lifted, Program, lift_with_gradient, scalar_valued
 
 LogDensity = Callable[[PyTree], Any]
 
@@ -77,5 +77,7 @@ evaluate = jax.jit(Target.evaluate)
 def as_target(log_density: LogDensity, layout: Layout, dtype: Any) -> Target:
     """Trace a log-density and its score on points with this layout."""
     scalar = scalar_valued(log_density, "log_density")
-    value_and_score = jax.value_and_grad(lambda flat: scalar(layout.unflatten(flat)))
-    return Target(lift(value_and_score, jax.ShapeDtypeStruct((layout.size,), dtype)), layout)
+    return Target(
+        lift_with_gradient(lambda flat: scalar(layout.unflatten(flat)), jax.ShapeDtypeStruct((layout.size,), dtype)),
+        layout,
+    )

@@ -9,6 +9,7 @@ one executable, new data is only a new argument, and captured tracers can be dif
 import contextlib
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, lru_cache
@@ -92,6 +93,12 @@ class Program:
         return [equation for equation, _ in _walk(self.jaxpr.eqns)]
 
     @cached_property
+    def has_foreign_rules(self) -> bool:
+        """Whether a derivative rule comes from outside JAX. It may capture data that the program does not show."""
+        rules = (v for e in self.equations for v in e.params.values() if isinstance(v, linear_util.WrappedFun))
+        return any(os.path.dirname(jax.__file__) + os.sep not in rule.debug_info.func_src_info for rule in rules)
+
+    @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
         """The size of each value that depends on the arguments, and how often it is computed."""
         varying, sizes = set(self.jaxpr.invars[self._num_captured :]), [(1, 1)]
@@ -151,6 +158,26 @@ def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
         jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c for c in closed.consts
     )
     return Lifted(captured, _interned(Program(jaxpr, jax.tree.structure(shapes), len(captured))))
+
+
+@lru_cache(maxsize=256)
+def _differentiated(program: Program, x64: bool) -> Lifted:
+    """Value and gradient of a program, as a function of what it captured and of its one argument."""
+    inputs = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
+        for a in core.ClosedJaxpr(program.jaxpr, ()).in_avals
+    ]
+    own = lift(lambda captured, x: jax.value_and_grad(Lifted(captured, program))(x), tuple(inputs[:-1]), inputs[-1])
+    return own.replace(program=Program(own.program.jaxpr, own.program.output, len(own.program.jaxpr.invars) - 1))
+
+
+def lift_with_gradient(function: Callable[[jax.Array], jax.Array], point: jax.ShapeDtypeStruct) -> Lifted:
+    """`lift(jax.value_and_grad(function), point)`, with the costly differentiation done once for each program."""
+    forward = lift(function, point)
+    if forward.program.has_foreign_rules:
+        return lift(jax.value_and_grad(function), point)
+    both = _differentiated(forward.program, jax.config.jax_enable_x64)
+    return both.replace(captured=both.captured + forward.captured)
 
 
 _NOT_TRACEABLE = (

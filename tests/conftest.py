@@ -1,9 +1,11 @@
 """Tests run in float64, unless they ask for the `float32` fixture."""
 
 import jax
+import matplotlib
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+matplotlib.use("agg")
 
 
 @pytest.fixture

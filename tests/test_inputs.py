@@ -149,3 +149,13 @@ def test_data_hidden_in_a_jit_a_literal_or_a_derivative_rule_gives_a_new_answer(
 def test_importing_and_calling_change_no_jax_setting():
     script = "import jax; before = dict(jax.config.values); import ksd_jax; ksd_jax.ksd(lambda x: -x * x, [1, 2])"
     subprocess.run([sys.executable, "-c", script + "; assert before == jax.config.values"], check=True, timeout=120)
+
+
+def test_new_data_in_a_custom_derivative_rule_gives_the_new_answer():
+    def with_rule(mean):
+        log_density = jax.custom_jvp(standard_normal)
+        log_density.defjvp(lambda x, dx: (standard_normal(*x), (mean - x[0]) @ dx[0]))
+        return log_density
+
+    for mean in [np.zeros(2), np.ones(2)]:
+        assert kj.ksd(with_rule(mean), cloud(6, 2)) == approx(kj.ksd(mean - cloud(6, 2), cloud(6, 2)), rel=1e-12)

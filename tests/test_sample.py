@@ -81,6 +81,22 @@ def test_hard_targets(name):
     assert_beats_independent_draws(kj.sample(target.log_density, target.start, key=KEY).particles, target.draw)
 
 
+def wells(tilt):
+    """Two wells on each of eight axes: 256 modes. A tilt makes the last axis lopsided."""
+    centres, odds = np.arange(4.0, 12), np.r_[np.zeros(7), tilt]
+    return lambda x: jnp.sum(jnp.logaddexp(odds - (x - centres) ** 2, -((x + centres) ** 2)))
+
+
+def test_modes_too_many_to_list_are_sampled_if_they_are_copies_and_refused_if_not():
+    result = kj.sample(wells(0.0), np.ones(8), key=KEY)
+    assert result.diagnostics["symmetries"] > 0
+    draw = lambda rng, n: rng.normal(np.arange(4.0, 12), 0.5**0.5, (n, 8)) * rng.choice([-1, 1], (n, 8))
+    assert_beats_independent_draws(result.particles, draw)
+    assert_beats_independent_draws(np.abs(result.particles), lambda rng, n: np.abs(draw(rng, n)))
+    with pytest.raises(kj.SamplingError, match="more than 64 separate modes"):
+        kj.sample(wells(1.0), np.ones(8), key=KEY)
+
+
 def test_large_offsets_and_extreme_scales_change_nothing():
     for constant, mean, sd in [(1e9, [1e5, -3], [1, 1e-3]), (-1e9, [0, 0], [1e9, 1e-9])]:
         target = targets.mapped(targets.gaussian(2), np.diag(sd), np.array(mean, float))

@@ -3,6 +3,7 @@
 Points are `x` for a plain kernel and `(x, scores)` for a Stein kernel, with rows as points.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import Array, lax
 from ksd_jax.pytree import Module, PyTree, Scalar, static
 
 matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
+UNROLL = 6
 
 
 class Factored(Module):
@@ -25,7 +27,13 @@ class Factored(Module):
     def combine(self, products: PyTree) -> Array:
         raise NotImplementedError
 
-    def gram(self, x: PyTree, y: PyTree) -> Array:
+    def exact_products(self, x: PyTree, y: PyTree, unroll: int) -> PyTree:
+        """The same products from differences of coordinates, which cancel nothing."""
+        raise NotImplementedError
+
+    def gram(self, x: PyTree, y: PyTree, exact: bool) -> Array:
+        if exact:
+            return self.combine(self.exact_products(x, y, UNROLL))
         centre = middle(x)
         (left, _), (_, right) = (self.factors(jax.tree.map(jnp.subtract, z, centre), z) for z in (x, y))
         return self.combine(jax.tree.map(lambda a, b: matmul(a, b.T), left, right))
@@ -34,6 +42,19 @@ class Factored(Module):
 def middle(points: PyTree) -> PyTree:
     """Products are taken about this point, so that an offset does not swamp the differences."""
     return jax.tree.map(lambda array: jnp.mean(lax.stop_gradient(array), axis=0), points)
+
+
+def coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array, unroll: int) -> list[Array]:
+    """Sum `summands(*rows)` over the leading axis. Unrolled rounds fuse into one pass, and take longer to compile."""
+    add = lambda totals, rows: (list(map(jnp.add, totals, summands(*rows))), None)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(summands, *(array[0] for array in arrays)))
+    return lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, arrays, unroll=min(unroll, len(arrays[0])))[0]
+
+
+def _exact_stein_products(x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> list[Array]:
+    """|x - y|^2, s_x . s_y and (s_x - s_y) . (x - y)."""
+    summands = lambda x, s, y, t: [(x - y) ** 2, s * t, (s - t) * (x - y)]
+    return coordinate_sums(summands, *(a.T[:, :, None] for a in x), *(a.T[:, None] for a in y), unroll=unroll)
 
 
 def _with_offset(left: Array, right: Array, offset: Array) -> tuple[Array, Array]:
@@ -57,6 +78,10 @@ class Plain(Factored):
     def combine(self, products: Array) -> Array:
         return self.kernel.profile(products)
 
+    def exact_products(self, x: Array, y: Array, unroll: int) -> Array:
+        (squared,) = coordinate_sums(lambda x, y: [(x - y) ** 2], x.T[:, :, None], y.T[:, None], unroll=unroll)
+        return self.kernel.sharpness() * squared
+
 
 class Stein(Factored):
     """The Stein kernel of a radial kernel, from the three arguments of its `stein_profile`."""
@@ -72,6 +97,10 @@ class Stein(Factored):
 
     def combine(self, products: tuple[Array, Array, Array]) -> Array:
         return self.kernel.stein_profile(*products, self.dim)
+
+    def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array, Array]:
+        squared, a, b = _exact_stein_products(x, y, unroll)
+        return self.kernel.sharpness() * squared, a, b
 
 
 class GaussianStein(Factored):
@@ -89,6 +118,10 @@ class GaussianStein(Factored):
         exponent, folded = products
         return jnp.exp(exponent) * (folded + self.sharpness * exponent)
 
+    def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array]:
+        (squared, a, b), h = _exact_stein_products(x, y, unroll), self.sharpness
+        return -h / 2 * squared, a + h * (b + x[0].shape[1] - h / 2 * squared)
+
 
 class Combination(Factored):
     """A sum of (coefficient, factored function)."""
@@ -102,3 +135,6 @@ class Combination(Factored):
     def combine(self, products: PyTree) -> Array:
         first, *rest = (c * part.combine(own) for (c, part), own in zip(self.parts, products, strict=True))
         return sum(rest, first)
+
+    def exact_products(self, x: PyTree, y: PyTree, unroll: int) -> PyTree:
+        return tuple(part.exact_products(x, y, unroll) for _, part in self.parts)

@@ -1,8 +1,7 @@
 """Kernels of the distance alone, whose tiles are matrix products, and the rule for their length scale."""
 
 import math
-import operator
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +9,8 @@ from jax import Array, lax
 
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels.base import Kernel, with_derivative
-from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein, matmul
+from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein
 from ksd_jax.pytree import Scalar, static
-
-FEW_COORDINATES = 4
-
-
-def _inner(a: Array, b: Array) -> Array:
-    """Sum a * b over the leading axis. Written out, a short sum fuses with what follows."""
-    if len(a) > FEW_COORDINATES:
-        return jnp.sum(a * b, axis=0)
-    return reduce(operator.add, map(operator.mul, a, b))
-
-
-def _differences(x: Array, y: Array) -> Array:
-    """x_i - y_j, as (d, n, m)."""
-    return x.T[:, :, None] - y.T[:, None]
 
 
 class Radial(Kernel):
@@ -58,19 +43,10 @@ class Radial(Kernel):
         return Stein(self, dim) if stein else Plain(self)
 
     def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
-        if not exact:
-            return self.factored(x.shape[1]).gram(x, y)
-        gaps = _differences(x, y)
-        return self.profile(_inner(gaps, gaps) * self.sharpness())
+        return self.factored(x.shape[1]).gram(x, y, exact)
 
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
-        dim = x.shape[1]
-        if not exact:
-            return self.factored(dim, stein=True).gram((x, score_x), (y, score_y))
-        gaps = _differences(x, y)
-        a = matmul(score_x, score_y.T) if dim > FEW_COORDINATES else _inner(score_x.T[:, :, None], score_y.T[:, None])
-        b = _inner(gaps, _differences(score_x, score_y))
-        return self.stein_profile(_inner(gaps, gaps) * self.sharpness(), a, b, dim)
+        return self.factored(x.shape[1], stein=True).gram((x, score_x), (y, score_y), exact)
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
         """The Stein kernel from u = |x - y|^2 / l^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""

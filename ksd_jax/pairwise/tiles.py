@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax.kernels.radial import FEW_COORDINATES
 from ksd_jax.pytree import PyTree, Scalar
 
 _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
-_EXPANSION_TOLERANCE = 3e-5  # in squared length scales
+_TOLERANCE = 3e-5  # of rounding errors, in length scales
+_FEW_COORDINATES = 4
 
 
 class Pairs(Protocol):
@@ -79,18 +79,30 @@ def any_in_batch(flag: Array) -> Array:
 any_in_batch.def_vmap(lambda _size, _batched, flag: (any_in_batch(jnp.any(flag)), False))
 
 
-def guarded(pairs: Pairs, points: PyTree, compute: Callable[[bool], PyTree]) -> PyTree:
-    """Call `compute(exact)`, with exact differences only if matrix products would lose the kernel's scale.
+def too_wide(pairs: Pairs, points: PyTree, power: float = 2) -> Array | bool:
+    """Whether an error of eps |x - centre|^power, in length scales, would show.
 
-    The expansion of |x - y|^2 errs by eps |x - centre|^2. In float32 that matters from some tens of
+    Matrix products expand |x - y|^2, which errs by the square. In float32 that shows from some tens of
     length scales across the cloud, and in float64 from a million.
     """
-    sharpness = pairs.sharpness()
-    x = positions(points)
+    x, sharpness = positions(points), pairs.sharpness()
     if sharpness is None:
-        return compute(False)
-    if jax.default_backend() != "cpu" and x.shape[-1] <= FEW_COORDINATES:
-        return compute(True)  # an accelerator fuses this into its sums, and writes no tile to memory
+        return False
     reach = jnp.max(jnp.sum((x - jnp.mean(x, axis=0)) ** 2, axis=-1))
-    error = lax.stop_gradient(jnp.finfo(x.dtype).eps / 2 * reach * sharpness)
-    return lax.cond(any_in_batch(error > _EXPANSION_TOLERANCE), lambda: compute(True), lambda: compute(False))
+    error = jnp.finfo(x.dtype).eps / 2 * lax.stop_gradient(reach * sharpness) ** (power / 2)
+    return any_in_batch(error > _TOLERANCE)
+
+
+def fuses(points: PyTree) -> bool:
+    """Whether differences beat products anyway: an accelerator fuses a few into its sums, and stores no tile."""
+    return jax.default_backend() != "cpu" and positions(points).shape[-1] <= _FEW_COORDINATES
+
+
+def either(exact: Array | bool, compute: Callable[[bool], PyTree]) -> PyTree:
+    """`compute(exact)`, with both sides compiled only if the flag is traced."""
+    return compute(exact) if isinstance(exact, bool) else lax.cond(exact, lambda: compute(True), lambda: compute(False))
+
+
+def guarded(pairs: Pairs, points: PyTree, compute: Callable[[bool], PyTree]) -> PyTree:
+    """Call `compute(exact)`, with exact differences only if matrix products would lose the kernel's scale."""
+    return either(fuses(points) or too_wide(pairs, points), compute)

@@ -1,6 +1,7 @@
 """The weighted sum over all pairs, with its gradient from the same pass."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -13,8 +14,19 @@ from jax.custom_derivatives import SymbolicZero
 
 from ksd_jax import devices
 from ksd_jax.kernels import matmul
-from ksd_jax.kernels.factored import Factored, middle
-from ksd_jax.pairwise.tiles import Pairs, guarded, join, positions, split, split_weights, tile_limit
+from ksd_jax.kernels.factored import UNROLL, Factored, middle
+from ksd_jax.pairwise.tiles import (
+    Pairs,
+    either,
+    fuses,
+    guarded,
+    join,
+    positions,
+    split,
+    split_weights,
+    tile_limit,
+    too_wide,
+)
 from ksd_jax.pytree import PyTree
 
 
@@ -85,39 +97,65 @@ def _sweep(walk: Callable[..., PyTree], inputs: PyTree, limit: int, wanted: list
 
 
 def _factored_sweep(
-    walk: Callable[..., PyTree], form: Factored, points: PyTree, weights: Array, limit: int, differentiate: bool
+    walk: Callable[..., PyTree], inputs: PyTree, limit: int, differentiate: bool
 ) -> tuple[Array, PyTree]:
-    """The same for a factored function and the points alone, several times faster.
+    """The same for a factored function and the gradient in the points alone, several times faster.
 
     Factors are built once, outside the loop. The products that carry a tile's derivative back to them
     have the tile as their right operand: XLA would transpose it in any other order, at ten times the cost.
     """
+    pairs, points, weights = inputs
+    form, tiles, masses = (
+        pairs.factored(positions(points).shape[-1]),
+        split(points, limit),
+        split_weights(weights, limit),
+    )
+    exact_values = too_wide(pairs, points)
+    # The products on the way back cancel to first order only. Float32 feels that from 500 length scales.
+    exact_gradients = weights.dtype == np.float32 and too_wide(pairs, points, power=1)
+
     factors = lambda points: form.factors(jax.tree.map(jnp.subtract, points, middle(points)), points)
     sides, pull_back = jax.vjp(factors, points)
-    (left, right), masses = split(sides, limit), split_weights(weights, limit)
+    left, right = split(sides, limit)
     right = jax.tree.map(jnp.matrix_transpose, right)
-    weighted_left = jax.tree.map(lambda tiles: tiles.mT * masses[:, None], left)
-    weighted_right = jax.tree.map(lambda tiles: tiles * masses[:, None], right)
+    weighted_left = jax.tree.map(lambda blocks: blocks.mT * masses[:, None], left)
+    weighted_right = jax.tree.map(lambda blocks: blocks * masses[:, None], right)
 
     def visit(totals: PyTree, i: Any, j: Any, multiplicity: Any) -> PyTree:
-        values, by_left, by_right = totals
-        tile, derivative = jax.vjp(form.combine, jax.tree.map(lambda a, b: matmul(a[i], b[j]), left, right))
-        if differentiate:
-            (slopes,) = derivative(jnp.ones_like(tile))
+        own = lambda: [jax.tree.map(operator.itemgetter(k), tiles) for k in (i, j)]
+
+        def products(exact: bool) -> PyTree:
+            if exact:
+                return form.exact_products(*own(), UNROLL)
+            return jax.tree.map(lambda a, b: matmul(a[i], b[j]), left, right)
+
+        tile, derivative = jax.vjp(form.combine, either(exact_values, products))
+        values = _add_at(totals[0], j, multiplicity, matmul(masses[i][None], tile)[0])
+        if not differentiate:
+            return values, totals[1]
+        (slopes,) = derivative(jnp.ones_like(tile))
+
+        def carry_back(exact: bool) -> PyTree:
+            by_left, by_right, by_point = totals[1]
+            if exact:
+                weighted = jax.tree.map(lambda slope: masses[i][:, None] * slope * masses[j], slopes)
+                rows, columns = jax.vjp(partial(form.exact_products, unroll=1), *own())[1](weighted)
+                return by_left, by_right, _add_at(_add_at(by_point, i, multiplicity, rows), j, multiplicity, columns)
             columns = jax.tree.map(lambda a, slope: matmul(a[i], slope), weighted_left, slopes)
             if len(masses) == 1:  # by symmetry, the rows give as much again
-                by_right = jax.tree.map(lambda sums: 2 * sums[None], columns)
-            else:
-                rows = jax.tree.map(lambda b, slope: matmul(b[j], slope.T), weighted_right, slopes)
-                by_left, by_right = _add_at(by_left, i, multiplicity, rows), _add_at(by_right, j, multiplicity, columns)
-        return _add_at(values, j, multiplicity, matmul(masses[i][None], tile)[0]), by_left, by_right
+                return by_left, jax.tree.map(lambda sums: 2 * sums[None], columns), by_point
+            rows = jax.tree.map(lambda b, slope: matmul(b[j], slope.T), weighted_right, slopes)
+            return _add_at(by_left, i, multiplicity, rows), _add_at(by_right, j, multiplicity, columns), by_point
 
-    zeros = jax.tree.map(jnp.zeros_like, (masses, right, right) if differentiate else (masses, None, None))
-    values, *sums = walk(visit, zeros, len(masses))
+        return values, either(exact_gradients, carry_back)
+
+    zeros = jax.tree.map(jnp.zeros_like, (masses, (right, right, tiles) if differentiate else None))
+    values, sums = walk(visit, zeros, len(masses))
     if not differentiate:
-        return jnp.sum(values * masses), points
-    cotangents = jax.tree.map(lambda tiles: (tiles * masses[:, None]).mT, tuple(sums))
-    return jnp.sum(values * masses), pull_back(join(cotangents, len(weights)))[0]
+        return jnp.sum(values * masses), ()
+    by_factor = jax.tree.map(lambda blocks: (blocks * masses[:, None]).mT, sums[:2])
+    gradients = jax.tree.map(jnp.add, *pull_back(join(by_factor, len(weights))), join(sums[2], len(weights)))
+    return jnp.sum(values * masses), gradients
 
 
 def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) -> tuple[Array, list[Array]]:
@@ -125,20 +163,20 @@ def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) ->
     pairs, points, weights = inputs
     shares = devices.count() if len(weights) > 1 else 1
     of_points = wanted[len(jax.tree.leaves(pairs)) : -1]
+    factored = sum(wanted) == sum(of_points) and pairs.factored(positions(points).shape[-1]) and not fuses(points)
 
     def one_share(exact: bool, share: Any, inputs: PyTree) -> tuple[Array, list[Array]]:
-        pairs, points, weights = inputs
         limit = min(tile_limit(pairs, points, exact, tile_size), -(-len(weights) // shares))
-        walk, form = partial(_walk, share=share, shares=shares), pairs.factored(positions(points).shape[-1])
-        if exact or form is None or sum(wanted) > sum(of_points):
+        walk = partial(_walk, share=share, shares=shares)
+        if not factored:
             return _sweep(walk, inputs, limit, wanted, exact)
-        value, gradients = _factored_sweep(walk, form, points, weights, limit, any(wanted))
+        value, gradients = _factored_sweep(walk, inputs, limit, any(wanted))
         return value, list(itertools.compress(jax.tree.leaves(gradients), of_points))
 
     def compute(exact: bool) -> tuple[Array, list[Array]]:
         return one_share(exact, 0, inputs) if shares == 1 else devices.add_shares(partial(one_share, exact), inputs)
 
-    return guarded(pairs, points, compute)
+    return compute(False) if factored else guarded(pairs, points, compute)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ksd_jax.sampling import refusals
+from ksd_jax.sampling import refusals, symmetry
 from ksd_jax.sampling.density import Density, Refusal
 from ksd_jax.sampling.frames import Frame, Mixture, matrix_power, transform
 
@@ -15,7 +15,8 @@ _SCOUT_WORK = 2**22  # for one stride of all the scouts
 _SCOUT_RANGE = 10.0, 300.0  # in standard deviations for each coordinate
 _HOME = 2.0  # a scout this close to a known mode has found nothing new
 _NEGLIGIBLE = 25.0  # in log-mass below the heaviest mode
-_MAX_MODES, _MAX_MISSES = 64, 6
+_UNSEEN = 9.0  # the same for a mode that would get no particle
+_MAX_MODES, _MAX_MISSES, _WITNESSES = 64, 6, 32
 
 
 class Mode(NamedTuple):
@@ -163,8 +164,32 @@ def _nested(density: Density, mode: Mode) -> list[Mode]:
     return [m for m in others if m.converged and abs(m.log_volume - mode.log_volume) > 1 + 0.3 * len(mode.peak)]
 
 
-def explore(density: Density, start: np.ndarray, rng: np.random.Generator) -> Mixture:
-    """Climb from the start, then send scouts out from each mode found until they find no more."""
+def _one_copy(
+    density: Density, modes: list[Mode], start: np.ndarray, rng: np.random.Generator
+) -> tuple[Mixture, np.ndarray]:
+    """Of too many modes, one, with the symmetries that make the others its copies. Or a refusal."""
+    frame = modes[0].frame
+    # The search takes the highest scouts first, so modes of another kind must be looked for at random.
+    scouts = _scout(density, _scout_starts(density, frame, start, rng), frame, modes)[0]
+    witnesses = (climb(density, frame._replace(mean=point)) for point in rng.permutation(scouts)[:_WITNESSES])
+    modes = sorted([*modes, *(mode for mode in witnesses if mode.converged)], key=lambda mode: -mode.log_mass)
+    modes = [mode for mode in modes if mode.log_mass > modes[0].log_mass - _UNSEEN]
+    peaks = np.array([mode.peak for mode in modes])
+    if (symmetries := symmetry.find(density, peaks, [mode.frame for mode in modes], rng)) is None:
+        raise Refusal(
+            f"The target has more than {_MAX_MODES} separate modes, spread along "
+            f"{refusals.leading(density.names, peaks.std(axis=0) / frame.sds)}. If they are copies, break "
+            "the symmetry: order the labels of a mixture, and limit an angle with `bounds=(lower, upper)`.",
+            peaks,
+        )
+    return Mixture.of([modes[0].frame], np.zeros(1)), symmetries
+
+
+def explore(density: Density, start: np.ndarray, rng: np.random.Generator) -> tuple[Mixture, np.ndarray]:
+    """Climb from the start, then send scouts out from each mode found until they find no more.
+
+    Return the modes, and the symmetries that copy them, if they were too many to list.
+    """
     start = refusals.usable_start(density, start, rng)
     first = climb(density, Frame.standard(start))
     if not first.converged:
@@ -197,12 +222,8 @@ def explore(density: Density, start: np.ndarray, rng: np.random.Generator) -> Mi
                 misses += 1
             unexplained = [found]
             if sum(map(is_heavy, modes)) > _MAX_MODES:
-                peaks = np.array([mode.peak for mode in modes])
-                raise Refusal(
-                    f"The target has more than {_MAX_MODES} separate modes, spread along "
-                    f"{refusals.leading(density.names, peaks.std(axis=0) / base.frame.sds)}. If they are copies, break "
-                    "the symmetry: order the labels of a mixture, and limit an angle with `bounds=(lower, upper)`.",
-                    peaks,
-                )
+                return _one_copy(density, modes, start, rng)
     heavy = list(filter(is_heavy, modes))
-    return Mixture.of([mode.frame for mode in heavy], np.maximum([mode.log_mass for mode in heavy], -1e300))
+    return Mixture.of([mode.frame for mode in heavy], np.maximum([mode.log_mass for mode in heavy], -1e300)), np.zeros(
+        (0, len(start)), int
+    )

@@ -11,7 +11,7 @@ from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.inputs import as_count, as_key, as_point
 from ksd_jax.pytree import PyTree, is_concrete
 from ksd_jax.result import Result, SamplingError, Status
-from ksd_jax.sampling import polish, warmup
+from ksd_jax.sampling import polish, symmetry, warmup
 from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.sampling.density import Density, Refusal, unconstrained_target
 from ksd_jax.sampling.explore import explore
@@ -42,9 +42,9 @@ class _Problem(NamedTuple):
         return jax.device_put(result).replace(diagnostics=diagnostics)
 
 
-def _explore(problem: _Problem, start: np.ndarray) -> Mixture:
-    nothing = Mixture(Frame(*[np.zeros(0)] * 3), np.zeros(0))
-    count = lambda mixture: len(mixture.log_weights)
+def _explore(problem: _Problem, start: np.ndarray) -> tuple[Mixture, np.ndarray]:
+    nothing = Mixture(Frame(*[np.zeros(0)] * 3), np.zeros(0)), np.zeros(0)
+    count = lambda found: len(found[0].log_weights)
     search = lambda *_: explore(problem.density, start, problem.stream(0))
     return problem.driver.run("explore", search, nothing, finished=lambda m: count(m) > 0, count=count, unit="mode")
 
@@ -60,7 +60,7 @@ def _warm_up(problem: _Problem, mixture: Mixture) -> warmup.Ensemble:
     )
 
 
-def _finish(problem: _Problem, state: warmup.Ensemble) -> Result:
+def _finish(problem: _Problem, state: warmup.Ensemble, symmetries: np.ndarray) -> Result:
     """Select particles from the draws, polish them, and keep whichever the evidence favours."""
     pool, (frame, *other_modes) = warmup.pooled(state.draws), state.mixture.frames
     if other_modes:
@@ -86,8 +86,11 @@ def _finish(problem: _Problem, state: warmup.Ensemble) -> Result:
     if not polished:
         points = pool.points[chosen]
         losses = losses[:1] if len(losses) else np.array([polish.loss(frame, points, pool.scores[chosen])])
-    counts = {"effective_draws": round(state.effective_draws), "leapfrog_steps": int(state.leapfrogs)}
-    return problem.result(points, Status.CONVERGED, losses, polished=polished, modes=1 + len(other_modes), **counts)
+    if len(symmetries):
+        points = symmetry.spread(points, symmetries, problem.stream(4))
+    counts = {"modes": 1 + len(other_modes), "symmetries": len(symmetries)}
+    counts |= {"effective_draws": round(state.effective_draws), "leapfrog_steps": int(state.leapfrogs)}
+    return problem.result(points, Status.CONVERGED, losses, polished=polished, **counts)
 
 
 def sample(
@@ -102,7 +105,7 @@ def sample(
 ) -> Result:
     """Particles that represent a target far better than as many independent draws. Nothing needs tuning.
 
-    It finds the modes, runs an ensemble of Hamiltonian chains until they have provably mixed, selects
+    It finds the modes, runs an ensemble of Hamiltonian chains until tests show that they have mixed, selects
     particles from their draws, polishes those by KSD Descent, and keeps the polish only if the draws
     confirm it. It computes in float64 whatever JAX's setting, and leaves that setting alone.
 
@@ -147,9 +150,10 @@ def sample(
     reached = start[None]
     with jax.enable_x64(True), np.errstate(all="ignore"):  # far trial points overflow, and are rejected
         try:
-            state = _warm_up(problem, _explore(problem, start))
+            mixture, symmetries = _explore(problem, start)
+            state = _warm_up(problem, mixture)
             reached = state.chains.points
-            return _finish(problem, state)
+            return _finish(problem, state, symmetries)
         except Refusal as refusal:
             partial = problem.result(refusal.points[:num_particles], Status.REFUSED)
             raise SamplingError(str(refusal), partial) from None

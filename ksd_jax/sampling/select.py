@@ -7,7 +7,7 @@ from ksd_jax.sampling.frames import Frame
 from ksd_jax.sampling.hmc import Chains
 
 _LEVELS = np.array([0.015, 0.05, 0.13, 0.25, 0.5, 0.75, 0.87, 0.95, 0.985])
-_MAX_PRODUCTS, _MAX_FLOATS, _SWEEPS = 128, 2**25, 12
+_MAX_PRODUCTS, _SWEEPS = 128, 12
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
@@ -37,6 +37,22 @@ def _features(
     return np.hstack([weight * group.astype(np.float32) for weight, group in groups])
 
 
+def balance(candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """From (groups, members, features), the index of one member of each group, so that they sum to nearly zero."""
+    size, depth, _ = candidates.shape
+    norms, choice = np.einsum("ijk,ijk->ij", candidates, candidates), rng.integers(depth, size=size)
+    error = candidates[np.arange(size), choice].sum(axis=0)
+    for _ in range(_SWEEPS):
+        before = choice.copy()
+        for i in range(size - 1, -1, -1):
+            error -= candidates[i, choice[i]]
+            choice[i] = np.argmin(2 * (candidates[i] @ error) + norms[i])
+            error += candidates[i, choice[i]]
+        if np.array_equal(before, choice):
+            break
+    return choice
+
+
 def select(
     pool: Chains, points: np.ndarray, moments: evidence.Moments, frame: Frame, size: int, rng: np.random.Generator
 ) -> np.ndarray:
@@ -47,19 +63,7 @@ def select(
     Without the strata, such exchanges would favour central draws and thin out the tails.
     """
     features = _features(pool, points, moments, frame, rng)
-    norms = np.einsum("ij,ij->i", features, features)
-    order = np.lexsort((norms, pool.modes))
+    order = np.lexsort((np.einsum("ij,ij->i", features, features), pool.modes))
     depth = len(order) // size
     strata = order[np.linspace(0, len(order) - 1, size * depth).astype(int)].reshape(size, depth)
-    candidates, norms = features[strata], norms[strata]
-    choice = rng.integers(depth, size=size)
-    error = candidates[np.arange(size), choice].sum(axis=0)
-    for _ in range(_SWEEPS):
-        before = choice.copy()
-        for i in range(size - 1, -1, -1):
-            error -= candidates[i, choice[i]]
-            choice[i] = np.argmin(2 * (candidates[i] @ error) + norms[i])
-            error += candidates[i, choice[i]]
-        if np.array_equal(before, choice):
-            break
-    return rng.permutation(strata[np.arange(size), choice])
+    return rng.permutation(strata[np.arange(size), balance(features[strata], rng)])

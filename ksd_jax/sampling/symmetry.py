@@ -1,0 +1,53 @@
+"""Targets with a great many modes that are exact copies, under swaps and sign changes of coordinates.
+
+The labels of a mixture and the sources of ICA are such cases. One copy is sampled, and each particle is
+then sent to a copy of its own. A symmetry is a row of signed indices from 1: (2, -1) maps x to (x[1], -x[0]).
+"""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.frames import Frame, transform
+from ksd_jax.sampling.select import balance
+
+_NEWTON_STEPS, _WALK_STEPS, _CANDIDATES = 60, 40, 32
+
+
+def _apply(symmetries: np.ndarray, points: np.ndarray) -> np.ndarray:
+    symmetries, points = np.broadcast_arrays(symmetries, points)
+    return np.sign(symmetries) * np.take_along_axis(points, np.abs(symmetries) - 1, axis=-1)
+
+
+def find(density: Density, peaks: np.ndarray, frames: list[Frame], rng: np.random.Generator) -> np.ndarray | None:
+    """For each peak, the symmetry that carries the first one there, or None unless every peak has one."""
+    for _ in range(_NEWTON_STEPS):  # coordinates are told apart by their values, so these must be sharp
+        steps = [transform(f.scale, f.whiten_scores(s)) for f, s in zip(frames, density(peaks)[1], strict=True)]
+        peaks = peaks + np.array(steps) / 2
+    if not np.isfinite(peaks).all():
+        return None
+    sds, symmetries = frames[0].sds, []
+    for peak in peaks:
+        gaps = np.abs(np.abs(peak)[:, None] - np.abs(peaks[0])) / sds
+        sources = linear_sum_assignment(gaps**2 - 1e-10 * np.eye(len(peak)))[1]  # a tie leaves a coordinate in place
+        flipped = peak * peaks[0][sources] < -((1e-4 * sds[sources]) ** 2)
+        symmetries.append(np.where(flipped, -1, 1) * (sources + 1))
+    found = np.array(symmetries)
+    probes = frames[0].place(rng.standard_normal((8, len(sds))))
+    arrives = np.abs(_apply(found, peaks[0]) - peaks) < 0.1 * np.array([frame.sds for frame in frames])
+    invariant = np.isclose(density(_apply(found[:, None], probes))[0], density(probes)[0], rtol=1e-11, atol=1e-4)
+    return found if arrives.all() and invariant.all() else None
+
+
+def spread(points: np.ndarray, symmetries: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Move each point by a member of the group that the symmetries generate, so that the copies even out."""
+    images = np.repeat(points[:, None], _CANDIDATES, axis=1)
+    for _ in range(_WALK_STEPS):
+        images = _apply(symmetries[rng.integers(len(symmetries), size=images.shape[:2])], images)
+    pool = images.reshape(-1, points.shape[1])
+    standard = (images - pool.mean(axis=0)) / pool.std(axis=0)
+    squares = (standard**2 - 1) / np.std(standard**2, axis=(0, 1))
+    below = [
+        (images < cut) - np.mean(pool < cut, axis=0) for cut in np.quantile(pool, [0.05, 0.25, 0.75, 0.95], axis=0)
+    ]
+    return images[np.arange(len(points)), balance(np.concatenate([standard, squares, *below], axis=-1), rng)]

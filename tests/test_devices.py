@@ -1,0 +1,80 @@
+"""Four devices give one device's answers, in one process and in two.
+
+JAX fixes its devices when it starts, so each test runs this file as a script in new processes.
+"""
+
+import json
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from oracles import cloud, lopsided
+
+import ksd_jax as kj
+
+
+def answers():
+    """No size here is a multiple of four."""
+    points, ring = cloud(37, 2), kj.systems.McKeanVlasov(interaction=kj.Fourier({1: 1.0}), beta=2.0)
+    runs = kj.fluctuation.estimate(ring, [0.0, 0.2], key=jax.random.key(0), num_particles=10, num_runs=35)
+    results = {
+        "descend": kj.descend(lopsided, points, max_steps=5).particles,
+        "svgd": kj.svgd(lopsided, points, max_steps=5).particles,
+        "three points": kj.ksd(lopsided, points[:3], kernel=lambda x, y: jnp.exp(x @ y)),
+        "estimate": runs.interacting_runs,
+    }
+    return {name: np.asarray(value).tolist() for name, value in results.items()}
+
+
+def check_that_the_work_is_divided(mesh):
+    """Sharded input, under jit: each device's program holds a quarter of the pairs in each direction."""
+    gradient = jax.jit(jax.grad(lambda x: kj.ksd_squared(lopsided, x)))
+    expected = np.asarray(gradient(cloud(128, 2)))
+    with jax.set_mesh(mesh):
+        points = jax.device_put(cloud(128, 2), NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+        program = gradient.lower(points).compile()
+        np.testing.assert_allclose(program(points), expected, atol=1e-13)
+    assert "f64[32,32]" in program.as_text()
+    assert "f64[128,128]" not in program.as_text()
+
+
+def launch(*commands):
+    children = [subprocess.Popen([sys.executable, __file__, *args], stdout=subprocess.PIPE) for args in commands]
+    try:
+        outputs = [child.communicate(timeout=300)[0] for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    assert [child.returncode for child in children] == [0] * len(children)
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_four_devices_agree_with_one(processes):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    expected = answers()
+    for found in launch(*([address, str(processes), str(index)] for index in range(processes))):
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, rtol=1e-9, atol=1e-12, err_msg=name)
+
+
+if __name__ == "__main__":
+    address, processes, index = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4 // processes)
+    if processes == 1:
+        mesh = jax.make_mesh((2, 2), ("rows", "columns"))  # explicit axes
+        check_that_the_work_is_divided(mesh)
+    else:
+        loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, processes, index, **loopback)
+        mesh = Mesh(jax.devices(), ("devices",))  # an automatic axis
+    with jax.set_mesh(mesh):
+        print(json.dumps(answers()), flush=True)
