@@ -41,7 +41,13 @@ class Factored(Module):
 
 def middle(points: PyTree) -> PyTree:
     """Products are taken about this point, so that an offset does not swamp the differences."""
-    return jax.tree.map(lambda array: jnp.mean(lax.stop_gradient(array), axis=0), points)
+
+    def rounded_mean(array: Array) -> Array:
+        # Unless it is rounded here, a fused multiply-add gives each of its uses a slightly different centre.
+        kind = jnp.finfo(array.dtype)
+        return lax.reduce_precision(jnp.mean(lax.stop_gradient(array), axis=0), kind.nexp, kind.nmant - 1)
+
+    return jax.tree.map(rounded_mean, points)
 
 
 def coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array, unroll: int) -> list[Array]:
