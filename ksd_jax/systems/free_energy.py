@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special
+from scipy.linalg import eigh_tridiagonal
 from scipy.sparse import linalg
 
 from ksd_jax.systems.grids import Function
@@ -72,14 +73,15 @@ class FreeEnergy(NamedTuple):
         operator, basis, images = self.response(masses, 0.0), [start / np.linalg.norm(start)], []
         for _ in range(40):
             images.append(vector := operator @ basis[-1])
-            for _ in range(2):
-                vector = vector - (np.array(basis) @ vector) @ np.array(basis)
+            span = np.array(basis)
+            for _ in range(2):  # einsum stays on one thread: BLAS's threads stall on a busy machine
+                vector = vector - np.einsum("k,kn->n", np.einsum("kn,n->k", span, vector), span)
             if np.linalg.norm(vector) <= 1e-12 * np.linalg.norm(images[0]):
                 break
             basis.append(vector / np.linalg.norm(vector))
-        span = np.array(basis[: len(images)])
-        eigenvalues, vectors = np.linalg.eigh(span @ np.transpose(images))
-        root, mode = np.sqrt(masses), vectors[:, 0] @ span
+        diagonal, beside = np.sum(span * images, axis=1), np.sum(span[1:] * np.array(images)[:-1], axis=1)
+        eigenvalues, vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=(0, 0))
+        root, mode = np.sqrt(masses), np.einsum("k,kn->n", vectors[:, 0], span)
         direction = self.convolve(root * (mode - root * (root @ mode)))
         return min(1.0, 1 + eigenvalues[0]), direction / max(abs(eigenvalues[0]), 1.0)
 
