@@ -110,3 +110,10 @@ def load(name, clone):
     data = {key: np.array(value, float) for key, value in read(f"**/data/data/{name.partition('-')[0]}").items()}
     draws = np.hstack([list(chain.values()) for chain in read(f"**/draws/draws/{name}")]).T
     return *MODELS[name](data), draws
+
+
+def errors(points, reference):
+    """Root-mean-square errors of the means and of the sds, in the reference's sds."""
+    points = np.asarray(points, float)
+    gaps = (points.mean(0) - reference.mean(0), points.std(0) - reference.std(0)) / reference.std(0)
+    return np.sqrt(np.mean(gaps**2, axis=1))

@@ -29,6 +29,8 @@ RUNS = {
 
 
 def assert_identical(found, expected):
+    if isinstance(expected, kj.fluctuation.Estimate):
+        found, expected = vars(found), vars(expected)
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(a, b, strict=True)

@@ -1,0 +1,74 @@
+"""`sample`, against BlackJAX NUTS and on its own."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import posteriordb
+import targets
+
+import ksd_jax as kj
+from races import Race, benchmark
+
+
+def nuts(log_density, dim, num_draws=10_000, num_warmup=1000):
+    """BlackJAX NUTS with a dense mass, as a compiled function from a key to the draws and their scores."""
+    import blackjax
+
+    def run(key):
+        warm_key, draw_key = jax.random.split(key)
+        adaptation = blackjax.window_adaptation(
+            blackjax.nuts,
+            log_density,
+            is_mass_matrix_diagonal=False,
+            adaptation_info_fn=blackjax.adaptation.base.get_filter_adapt_info_fn(),
+        )
+        (state, parameters), _ = adaptation.run(warm_key, jnp.zeros(dim), num_warmup)
+        kernel = blackjax.nuts(log_density, **parameters)
+
+        def step(state, key):
+            state = kernel.step(key, state)[0]
+            return state, (state.position, state.logdensity_grad)
+
+        return jax.lax.scan(step, state, jax.random.split(draw_key, num_draws))[1]
+
+    return jax.jit(run)
+
+
+def _sampler(log_density, start, **options):
+    key = jax.random.key(0)
+    return lambda: kj.sample(log_density, start, key=key, progress=False, **options).particles
+
+
+@benchmark(cpu=[{"name": name, "x64": True} for name in posteriordb.MODELS])
+def posterior(name):
+    """Both samplers must match the reference draws' means and sds to 0.025 sds, or 0.04 with heavy tails."""
+    dim, model, reference = posteriordb.load(name, os.environ["POSTERIORDB"])
+    log_density = lambda free: model(free)[0]
+
+    def blackjax():
+        chain, key = nuts(log_density, dim), jax.random.key(0)
+        return lambda: chain(key)[0]
+
+    def agree(*answers):
+        for free in answers:
+            errors = posteriordb.errors(jax.vmap(model)(free)[1], reference)
+            assert max(errors) < (0.04 if "eight_schools" in name else 0.025), errors
+
+    return Race(_sampler(log_density, np.zeros(dim)), {"NUTS": blackjax}, agree)
+
+
+@benchmark(cpu=[{"size": 256, "dim": 10}, {"size": 2560, "dim": 10}, {"size": 256, "dim": 100}])
+def sample_skewed(size, dim):
+    target = targets.skewed(dim, 2.0)
+    return Race(_sampler(target.log_density, target.start, num_particles=size))
+
+
+@benchmark(cpu=[{"rows": 20_000}, {"rows": 200_000}], gpu=[{"rows": 200_000}])
+def sample_logistic(rows):
+    """A logistic regression with 20 columns."""
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(rows, 20))
+    signed = design * np.sign(design @ rng.normal(0, 0.3, 20) + rng.logistic(size=rows))[:, None]
+    return Race(_sampler(lambda w: jnp.sum(jax.nn.log_sigmoid(signed @ w)) - w @ w / 2, np.zeros(20)))
