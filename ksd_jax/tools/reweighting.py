@@ -25,7 +25,7 @@ _STORED_ROWS = 4096  # a matrix up to this size, 128 MiB, is kept and not recomp
 _TILE_FLOATS = 2**19
 _MAX_STEPS = 150
 _NEGLIGIBLE = 1e-9  # a change of the squared KSD, relative to one draw's k_pi(x, x)
-_DEFAULT_RIDGE = 1e-2
+_DEFAULT_RIDGE = 0.2
 _INDEFINITE = "The kernel must be positive semi-definite, and smooth where two points coincide."
 
 _diagonal, _matvec = jax.jit(pairwise.diagonal), jax.jit(pairwise.matvec)
@@ -76,7 +76,10 @@ def _program(problem: Problem, matrix: simplex.Matrix, exact: bool) -> tuple[sim
         features = np.hstack([problem.scores, problem.points * problem.scores + 1])
         sizes = np.mean(np.abs(features[typical]), axis=0)
         factor = model.joined(features / np.where(sizes > 0, sizes, 1))
-        model = simplex.LowRank(factor, model.remainder + _DEFAULT_RIDGE * matrix.diagonal)
+        # What the factor leaves out is charged equally to each draw. Its true diagonal would favour small
+        # scores, a bias that no number of draws removes.
+        ridge = np.median(model.remainder[typical]) + _DEFAULT_RIDGE * np.mean(matrix.diagonal[typical])
+        model = simplex.LowRank(factor, ridge + ~typical * matrix.diagonal)
         matrix = matrix._replace(multiply=model.multiply)
     max_rank = exact * (2 * _RANK if matrix.stored is None else count)
     return simplex.Program(matrix, problem.modes, problem.shares, max_rank), model
