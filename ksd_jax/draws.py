@@ -32,6 +32,7 @@ class Draws(Module):
 
     points: Array
     target: Target | GivenScores
+    layout: Layout  # of one point
     shape: tuple[int, ...] = static()  # the user's leading axes: (N,) or (chains, draws)
     name: str = static()
 
@@ -52,19 +53,20 @@ def _without_first_axis(layout: Layout) -> Layout:
     return Layout(layout.structure, tuple(shape[1:] for shape in layout.shapes))
 
 
+def _accepts(log_density: LogDensity | PyTree, layout: Layout, points: Array) -> bool:
+    try:
+        return not callable(log_density) or bool(as_target(log_density, layout, points.dtype))
+    except ValueError:
+        return False
+
+
 def _has_chains(log_density: LogDensity | PyTree, points: Array, layout: Layout, name: str) -> bool:
     """Decide from the shapes, then from which reading the log-density accepts. A matrix is always (N, d)."""
     shape = _chain_shape(layout, len(points))
     is_matrix = len(layout.shapes) == 1 and len(layout.shapes[0]) == 1
     if shape is None or is_matrix or shape[1] < max(shape[0] + 1, _SHORTEST_CHAIN):
         return False
-
-    def accepts(layout: Layout) -> bool:
-        try:
-            return not callable(log_density) or bool(as_target(log_density, layout, points.dtype))
-        except ValueError:
-            return False
-
+    accepts = lambda layout: _accepts(log_density, layout, points)
     chained = accepts(_without_first_axis(layout))
     if chained and accepts(layout):
         raise ValueError(
@@ -90,10 +92,16 @@ def as_draws(log_density: LogDensity | PyTree, samples: PyTree, chains: bool | N
         leaves = jax.tree.leaves(layout.unflatten(flat))
         return jnp.concatenate([leaf.reshape(math.prod(shape), -1) for leaf in leaves], axis=1)
 
+    point = layout if len(shape) == 1 else _without_first_axis(layout)
+    label = name if len(shape) == 1 else f"{name} (row = {shape[1]} * chain + draw)"
     if callable(log_density):
-        target = as_target(log_density, layout if len(shape) == 1 else _without_first_axis(layout), points.dtype)
-        label = name if len(shape) == 1 else f"{name} (row = {shape[1]} * chain + draw)"
-        return Draws(pool(points), target, shape, label)
+        try:
+            return Draws(pool(points), as_target(log_density, point, points.dtype), point, shape, label)
+        except ValueError as error:
+            axes = _chain_shape(layout, len(points))
+            if chains is None and axes and _accepts(log_density, _without_first_axis(layout), points):
+                error.add_note(f"Or, if the axes {axes} of {name} are (chain, draw), pass chains=True.")
+            raise
     expected = f"log_density must be a function, or the scores of {name} in the same structure and shapes"
     try:
         scores, given = as_cloud(log_density, "scores")
@@ -102,4 +110,4 @@ def as_draws(log_density: LogDensity | PyTree, samples: PyTree, chains: bool | N
     if given != layout or len(scores) != len(points):
         found, wanted = ([(len(a), *s) for s in b.shapes] for a, b in ((scores, given), (points, layout)))
         raise ValueError(f"{expected}: {layout.structure} with {wanted}. Got {given.structure} with {found}.")
-    return Draws(pool(points), GivenScores(pool(scores).astype(points.dtype)), shape, name)
+    return Draws(pool(points), GivenScores(pool(scores).astype(points.dtype)), point, shape, label)

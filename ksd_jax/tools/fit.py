@@ -19,14 +19,13 @@ from jax import Array
 from scipy import fft
 
 from ksd_jax import kernels, pairwise, storage
-from ksd_jax.draws import as_draws
 from ksd_jax.inputs import as_count, as_key, check_positive
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree
 from ksd_jax.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.target import LogDensity
-from ksd_jax.tools import geometry
-from ksd_jax.tools.problem import on_host
+from ksd_jax.tools import geometry, support
+from ksd_jax.tools.problem import read
 
 _CELLS = 128
 _FEWEST_BLOCKS = 10
@@ -131,6 +130,7 @@ def goodness_of_fit(
     kernel: KernelLike | Sequence[KernelLike] | None = None,
     correlation_time: float | None = None,
     num_bootstraps: int = 999,
+    bounds: tuple[PyTree, PyTree] | None = None,
     chains: bool | None = None,
 ) -> FitTest:
     """Test whether the draws come from the target. They may be independent, or chains in their own order.
@@ -141,7 +141,7 @@ def goodness_of_fit(
 
     Args:
         log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
-            structure and shapes of `samples`. The density must vanish at the edge of its support.
+            structure and shapes of `samples`.
         samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
         key: Seeds the bootstrap.
         kernel: One kernel, or a list to aggregate over, used exactly as given. The default is `IMQ` at
@@ -149,6 +149,8 @@ def goodness_of_fit(
         correlation_time: The integrated autocorrelation time, which is 1 for independent draws. By
             default it is estimated.
         num_bootstraps: How many sign flips to compare with.
+        bounds: `(lower, upper)`, as in `sample`. They are needed unless the density vanishes at the edge
+            of its support. The kernel then sees the unbounded coordinates.
         chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
             log-density decide, and an ambiguous case is an error.
 
@@ -157,8 +159,8 @@ def goodness_of_fit(
     0.001
     """
     key, num_bootstraps = as_key(key), as_count(num_bootstraps, "num_bootstraps")
-    draws = as_draws(log_density, samples, chains)
-    points, scores = on_host(draws)
+    draws, scores = read(log_density, samples, chains, bounds)
+    points = np.asarray(draws.points)
     count, dim = points.shape
     if count < 2:
         raise ValueError("goodness_of_fit needs at least two draws. One point of dimension d has the shape (1, d).")
@@ -174,6 +176,7 @@ def goodness_of_fit(
     check_positive(correlation_time, "correlation_time")
     time = max(1.0, float(correlation_time))
     if kernel is None:
+        support.check_edges(draws, scores)
         frame = geometry.whiten(points.astype(np.float64), scores.astype(np.float64), count < 10 * dim * time)
         points, scores = frame.points(points), frame.scores(scores)
         kernel = [kernels.IMQ(scale * math.sqrt(2 * dim)) for scale in _LENGTH_SCALES]

@@ -5,16 +5,22 @@ crowds the mode of a light-tailed target and strays into heavy tails: in ten dim
 deviations come out worse than those of random draws. The features remove that bias.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import optimize
+from scipy.linalg import blas
 
 from ksd_jax.kernels import IMQ, Kernel, matmul
 from ksd_jax.pytree import Module
 from ksd_jax.tools import geometry
 from ksd_jax.tools.problem import Problem
 
-_ROWS = 2**14
+_ROWS, _ROWS_PER_PICK = 2**13, 16
+_SHRINKAGE = 3e-3  # keeps the tilt finite when the draws miss part of the target
 _EACH, _RADIUS = 0.3, 3.0  # the weights of each moment, and of the mean squared radius
 
 
@@ -38,19 +44,48 @@ class Moments(Module):
         return jnp.vstack([_EACH**0.5 * errors, radius])
 
 
-def match_moments(problem: Problem) -> Moments:
-    """Estimate the moments with Stein control variates, which are exact for a Gaussian however biased the draws."""
-    rows = geometry.subsample(len(problem.points), _ROWS)
+class Sample(NamedTuple):
+    """Some of the draws, without burn-in, and weights that correct their bias."""
+
+    points: np.ndarray
+    scores: np.ndarray
+    modes: np.ndarray
+    weights: np.ndarray
+
+
+def debias(problem: Problem, size: int) -> Sample:
+    """Enough rows to guide `size` picks, tilted exponentially until each coordinate obeys E s = 0 and E x s = -1."""
+    rows = geometry.subsample(len(problem.points), max(_ROWS, _ROWS_PER_PICK * size))
     rows = np.union1d(rows, np.unique(problem.modes, return_index=True)[1])
+    rows = rows[np.concatenate(geometry.typical_rows(problem.points[rows], problem.scores[rows], problem.modes[rows]))]
     x, s, modes = problem.points[rows], problem.scores[rows], problem.modes[rows]
-    members = geometry.typical_rows(x, s, modes)
-    centres, kept = np.stack([x[rows].mean(axis=0) for rows in members]), np.concatenate(members)
-    x, s, offsets = (np.ascontiguousarray(a[kept].T, np.float64) for a in (x, s, x - centres[modes]))
+    controls = np.hstack([s, x * s + 1], dtype=np.float64)
+    sizes = np.mean(np.abs(controls), axis=0)
+    controls = (controls / np.where(sizes > 0, sizes, 1)).T  # in Fortran order, for BLAS
+
+    def dual(tilt: np.ndarray) -> tuple[float, np.ndarray]:
+        exponents = blas.dgemv(1, controls, tilt, trans=1)
+        weights = np.exp(exponents - exponents.max())
+        value = exponents.max() + np.log(weights.sum()) + _SHRINKAGE / 2 * np.sum(tilt**2)
+        return value, blas.dgemv(1 / weights.sum(), controls, weights) + _SHRINKAGE * tilt
+
+    tilt = optimize.minimize(dual, np.zeros(len(controls)), jac=True, method="L-BFGS-B", options={"gtol": 1e-3}).x
+    exponents = blas.dgemv(1, controls, tilt, trans=1)
+    weights = np.exp(np.maximum(exponents - exponents.max(), -100))  # no mode may underflow
+    return Sample(x, s, modes, weights * (problem.shares / np.bincount(modes, weights))[modes])
+
+
+def match_moments(sample: Sample) -> Moments:
+    """Estimate the moments with Stein control variates, which are exact for a Gaussian however biased the draws."""
+    x, s, modes, weights = sample
+    centres = np.stack([np.average(x, 0, weights * (modes == mode)) for mode in range(modes.max() + 1)])
+    x, s, offsets = (np.ascontiguousarray(a.T, np.float64) for a in (x, s, x - centres[modes]))
     values, controls = np.stack([offsets, offsets**2], axis=1), np.stack([s, x * s + 1], axis=1)  # (d, 2, N)
-    means = controls.mean(axis=2, keepdims=True)
-    controls -= means
-    slopes = values @ controls.mT @ np.linalg.pinv(controls @ controls.mT, rtol=1e-10, hermitian=True)
-    expected = values.mean(axis=2) - (slopes @ means)[..., 0]
-    spread = np.sqrt(np.mean((values - expected[..., None]) ** 2, axis=2))
+    mean = lambda array: np.einsum("ijn,n->ij", array, weights)[..., None]
+    biases = mean(controls)
+    controls -= biases
+    weighted = (controls * weights).mT
+    expected = mean(values) - values @ weighted @ np.linalg.pinv(controls @ weighted, rtol=1e-10) @ biases
+    spread = np.sqrt(mean((values - expected) ** 2))
     arrays = centres, expected.T.ravel(), np.where(spread > 0, spread, 1).T.ravel()
-    return Moments(*(jnp.asarray(array.astype(problem.points.dtype)) for array in arrays))
+    return Moments(*jax.device_put([array.astype(sample.points.dtype) for array in arrays]))

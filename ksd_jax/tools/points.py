@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.draws import as_draws
 from ksd_jax.driver import Driver, Interrupted
 from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
 from ksd_jax.kernels import Kernel, KernelLike, matmul
@@ -16,9 +15,9 @@ from ksd_jax.pytree import Module, PyTree, select
 from ksd_jax.sampling import sample
 from ksd_jax.stein import SteinPairs, explain_non_finite
 from ksd_jax.target import LogDensity, Target, as_target
-from ksd_jax.tools import geometry
-from ksd_jax.tools.moments import Moments, greedy_kernel, match_moments
-from ksd_jax.tools.problem import Problem, on_host
+from ksd_jax.tools import geometry, support
+from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
+from ksd_jax.tools.problem import Problem, read
 
 _CANDIDATES, _FINALISTS, _REFINEMENTS = 256, 4, 16
 
@@ -107,7 +106,9 @@ def _scored(log_density: LogDensity, cloud: PyTree, layout: Layout, dtype: np.dt
             f"{name} must hold points like initial_position, along a leading axis: {layout.structure} with "
             f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
         )
-    return [array.astype(dtype) for array in on_host(as_draws(log_density, cloud, False, name))]
+    draws, scores = read(log_density, cloud, False, name=name)
+    support.check_edges(draws, scores)
+    return [np.asarray(draws.points, dtype), scores.astype(dtype)]
 
 
 def stein_points(
@@ -170,7 +171,7 @@ def stein_points(
     search = _Search(
         as_target(log_density, layout, dtype),
         kernels.bind(greedy_kernel(dim) if kernel is None else kernel, position),
-        match_moments(whitened) if kernel is None else None,
+        match_moments(debias(whitened, size)) if kernel is None else None,
         *jax.device_put([a.astype(dtype) for a in (frame.centre, frame.matrix, np.linalg.inv(frame.matrix))]),
         *jax.device_put([x[np.concatenate(members)], np.cumsum([0, *map(len, members)]), np.r_[taken, further]]),
     )

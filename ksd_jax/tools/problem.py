@@ -1,4 +1,4 @@
-"""What the tools that select or weight draws start from: checked scores, coordinates and modes."""
+"""What the tools that take draws start from: checked scores, coordinates and modes."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from ksd_jax.draws import Draws
-from ksd_jax.pytree import is_concrete
+from ksd_jax.draws import Draws, GivenScores, as_draws
+from ksd_jax.pytree import PyTree, is_concrete
+from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.stein import explain_non_finite
-from ksd_jax.tools import geometry
+from ksd_jax.target import LogDensity
+from ksd_jax.tools import geometry, support
 
 
 @jax.jit
@@ -17,14 +19,25 @@ def _scores(draws: Draws) -> Array:
     return draws.target.scores(draws.points)
 
 
-def on_host(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-    """The points and their scores, which are finite."""
+def read(
+    log_density: LogDensity | PyTree,
+    samples: PyTree,
+    chains: bool | None,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    name: str = "samples",
+) -> tuple[Draws, np.ndarray]:
+    """The draws in coordinates without bounds, and their scores, which are finite."""
+    draws = as_draws(log_density, samples, chains, name)
     if not is_concrete(draws):
         raise TypeError("This function runs on the host. Call it outside jit, vmap and grad.")
+    if bounds is not None:
+        draws = support.release(log_density, draws, Bounds.parse(bounds, draws.layout))
+    if isinstance(draws.target, GivenScores) and bounds is None:
+        return draws, np.asarray(draws.target.values)
     scores = np.asarray(_scores(draws))
     if not np.isfinite(scores).all():
         raise explain_non_finite(draws.target, draws.points, draws.name)
-    return np.asarray(draws.points), scores
+    return draws, scores
 
 
 class Problem(NamedTuple):
@@ -37,11 +50,12 @@ class Problem(NamedTuple):
     frame: geometry.Frame | None
 
 
-def pose(draws: Draws, adapt: bool) -> Problem:
+def pose(draws: Draws, scores: np.ndarray, adapt: bool) -> Problem:
     """Take the draws as they are or, for a default kernel, whiten them and find their modes."""
-    points, scores = on_host(draws)
+    points = np.asarray(draws.points)
     if not adapt:
         return Problem(points, scores, np.zeros(len(points), np.int8), np.ones(1), None)
+    support.check_edges(draws, scores)
     shape = geometry.survey(points, scores)
     return Problem(
         shape.frame.points(points), shape.frame.scores(scores), shape.modes(points), shape.shares, shape.frame

@@ -10,7 +10,6 @@ from jax import Array
 from scipy import linalg
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.draws import as_draws
 from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels import Kernel, KernelLike
@@ -18,7 +17,7 @@ from ksd_jax.pytree import PyTree
 from ksd_jax.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.target import LogDensity
 from ksd_jax.tools import geometry, simplex
-from ksd_jax.tools.problem import Problem, pose
+from ksd_jax.tools.problem import Problem, pose, read
 
 _RANK = 256
 _STORED_ROWS = 4096  # a matrix up to this size, 128 MiB, is kept and not recomputed
@@ -91,6 +90,7 @@ def reweight(
     *,
     kernel: KernelLike | None = None,
     tolerance: float | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
     chains: bool | None = None,
     progress: bool = True,
 ) -> Array:
@@ -103,12 +103,14 @@ def reweight(
 
     Args:
         log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
-            structure and shapes of `samples`. The density must vanish at the edge of its support.
+            structure and shapes of `samples`.
         samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
         kernel: Used exactly as given. The default is a low-rank Stein kernel on the whitened draws, with
             a small ridge that spreads the weights. It gives each separated mode its share of the draws.
         tolerance: The relative error allowed in the squared KSD. The default is 1e-7 for a given kernel
             on up to 4,096 draws, and 1e-2 otherwise.
+        bounds: `(lower, upper)`, as in `sample`. They are needed unless the density vanishes at the edge
+            of its support. The kernel then sees the unbounded coordinates.
         chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
             log-density decide, and an ambiguous case is an error.
         progress: Whether a long run shows a bar.
@@ -121,14 +123,14 @@ def reweight(
     >>> round(float(weights @ draws**2), 1)
     1.0
     """
-    draws = as_draws(log_density, samples, chains)
+    draws, scores = read(log_density, samples, chains, bounds)
     (count, dim), exact = draws.points.shape, kernel is not None
     store = exact and count <= _STORED_ROWS
     tolerance = (1e-7 if store else 1e-2) if tolerance is None else tolerance
     check_positive(tolerance, "tolerance")
     columns = 2 * _RANK if exact else _RANK + 2 * dim
     require_memory(3 * 8 * columns * count, f"reweight on {count:,} draws", "Call `thin` first.")
-    problem = pose(draws, adapt=not exact)
+    problem = pose(draws, scores, adapt=not exact)
 
     def finished(state: simplex.State) -> bool:
         return state.gap <= tolerance * state.value + _NEGLIGIBLE * program.scales.min()

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.draws import as_draws
 from ksd_jax.driver import Driver, Interrupted
 from ksd_jax.inputs import as_count
 from ksd_jax.kernels import Kernel, KernelLike
@@ -20,11 +19,12 @@ from ksd_jax.pytree import PyTree
 from ksd_jax.stein import explain_non_finite, stein_aligned
 from ksd_jax.target import LogDensity, Target
 from ksd_jax.tools import geometry
-from ksd_jax.tools.moments import Moments, greedy_kernel, match_moments
-from ksd_jax.tools.problem import pose
+from ksd_jax.tools.moments import Moments, Sample, debias, greedy_kernel, match_moments
+from ksd_jax.tools.problem import Problem, pose, read
 
 _LANE = 256
 _LAPLACIAN_ROWS = 256
+_BANDS = 6
 
 
 class _Pool(NamedTuple):
@@ -32,7 +32,7 @@ class _Pool(NamedTuple):
 
     points: Array  # (d, N)
     scores: Array
-    modes: Array | None
+    strata: Array | None
     features: Array | None  # of the default kernel's `Moments`
     drift: Array | None = None  # added to the cost at every step
 
@@ -56,20 +56,20 @@ def _argmin(values: Array) -> Array:
 
 
 @jax.jit
-def _start(kernel: Kernel, moments: Moments | None, points: Array, scores: Array, modes: Array) -> tuple[_Pool, Array]:
-    x, s, modes = lax.optimization_barrier((_fill(points).T, _fill(scores).T, _fill(modes)))
-    features = None if moments is None else lax.optimization_barrier(moments.features(x, modes))
+def _start(kernel: Kernel, moments: Moments | None, points: Array, scores: Array, strata: Array) -> tuple[_Pool, Array]:
+    x, s, strata = lax.optimization_barrier((_fill(points).T, _fill(scores).T, _fill(strata)))
+    features = None if moments is None else lax.optimization_barrier(moments.features(x, strata // _BANDS))
     cost = stein_aligned(kernel, (x, s), (x, s))
     if features is None:
         return _Pool(x, s, None, None), cost
-    return _Pool(x, s, modes, features), cost + kernels.matmul(jnp.ones(len(features), x.dtype), features**2)
+    return _Pool(x, s, strata, features), cost + kernels.matmul(jnp.ones(len(features), x.dtype), features**2)
 
 
 @jax.jit
 def _select(kernel: Kernel, pool: _Pool, schedule: Array, selection: _Selection, stop: Array) -> _Selection:
     def step(selection: _Selection) -> _Selection:
         cost, indices, count = selection
-        best = _argmin(cost if pool.modes is None else jnp.where(pool.modes == schedule[count], cost, jnp.inf))
+        best = _argmin(cost if pool.strata is None else jnp.where(pool.strata == schedule[count], cost, jnp.inf))
         chosen = pool.points[:, best, None], pool.scores[:, best, None]
         cost += 2 * stein_aligned(kernel, (pool.points, pool.scores), chosen)
         if pool.features is not None:
@@ -93,6 +93,25 @@ def _regularisers(target: Target, points: Array, axes: Array) -> tuple[Array, Ar
     return _fill(target.evaluate(points)[0]), _fill(pairwise.map_rows(convexity, points, _LAPLACIAN_ROWS))
 
 
+def _stratify(problem: Problem, sample: Sample, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stratum of each draw and of each pick: its mode, and within the mode a band of the score's norm.
+
+    Each pick is charged that norm. Without the bands, a narrow spike inside a wide slab gets next to none.
+    """
+    norms, known = (np.einsum("ij,ij->i", scores, scores) for scores in (problem.scores, sample.scores))
+    modes = geometry.apportion(problem.shares, size)
+    strata, schedule = _BANDS * problem.modes.astype(np.int16), _BANDS * modes.astype(np.int16)
+    for mode in range(len(problem.shares)):
+        own, weights = known[sample.modes == mode], sample.weights[sample.modes == mode]
+        edges = np.quantile(own, np.arange(1, _BANDS) / _BANDS, weights=weights, method="inverted_cdf")
+        edges *= 1.001  # equal norms stay together, however they were rounded
+        band = lambda values, edges=edges: np.sum(values > edges[:, None], axis=0, dtype=np.int16)
+        strata += band(norms) * (problem.modes == mode)
+        shares = np.bincount(band(own), weights) + np.finfo(np.float32).tiny
+        schedule[modes == mode] += geometry.apportion(shares, int(np.sum(modes == mode)))
+    return strata, schedule
+
+
 def thin(
     log_density: LogDensity | PyTree,
     samples: PyTree,
@@ -100,6 +119,7 @@ def thin(
     *,
     kernel: KernelLike | None = None,
     regularize: bool = False,
+    bounds: tuple[PyTree, PyTree] | None = None,
     chains: bool | None = None,
     progress: bool = True,
 ) -> Array | tuple[Array, Array]:
@@ -111,7 +131,7 @@ def thin(
 
     Args:
         log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
-            structure and shapes of `samples`. The density must vanish at the edge of its support.
+            structure and shapes of `samples`.
         samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
         size: How many to pick. A draw can be picked more than once.
         kernel: Used exactly as given, which is the published algorithm. The default whitens the draws,
@@ -119,6 +139,8 @@ def thin(
             of them, because the score is blind to those shares.
         regularize: Adds the Laplacian and entropic terms of Benard et al. (2023), which keep points off
             saddles. They need the log-density itself.
+        bounds: `(lower, upper)`, as in `sample`. They are needed unless the density vanishes at the edge
+            of its support. The kernel then sees the unbounded coordinates.
         chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
             log-density decide, and an ambiguous case is an error.
         progress: Whether a long run shows a bar.
@@ -133,11 +155,14 @@ def thin(
     (0.0, 1.0)
     """
     size = as_count(size, "size")
-    draws = as_draws(log_density, samples, chains)
-    problem, dim = pose(draws, adapt=kernel is None), draws.points.shape[1]
+    draws, scores = read(log_density, samples, chains, bounds)
+    problem, dim = pose(draws, scores, adapt=kernel is None), draws.points.shape[1]
     bound = kernels.bind(greedy_kernel(dim) if kernel is None else kernel, draws.points)
-    moments = match_moments(problem) if kernel is None else None
-    pool, cost = _start(bound, moments, problem.points, problem.scores, problem.modes)
+    moments, strata, schedule = None, problem.modes, np.zeros(size, np.int8)
+    if kernel is None:
+        sample = debias(problem, size)
+        moments, (strata, schedule) = match_moments(sample), _stratify(problem, sample, size)
+    pool, cost = _start(bound, moments, problem.points, problem.scores, strata)
     if regularize:
         if not isinstance(draws.target, Target):
             raise ValueError("regularize=True needs the log-density itself, not precomputed scores.")
@@ -145,8 +170,7 @@ def thin(
         values, convexity = map(np.asarray, _regularisers(draws.target, draws.points, axes.astype(cost.dtype)))
         drift = (values.max() - values) / size
         pool, cost = pool._replace(drift=jax.device_put(drift)), cost + (np.nan_to_num(convexity) + drift)
-    schedule = jax.device_put(geometry.apportion(problem.shares, size))
-    del problem
+    del problem, scores
 
     def advance(selection: _Selection, budget: int) -> _Selection:
         return _select(bound, pool, schedule, selection, np.int32(min(int(selection.picked) + budget, size)))
