@@ -9,16 +9,18 @@ and Gretton (2022), KSD aggregated goodness-of-fit test.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy import fft
 
-from ksd_jax import kernels, pairwise, storage
+from ksd_jax import devices, kernels, pairwise, storage
+from ksd_jax.driver import Driver, Interrupted
 from ksd_jax.inputs import as_count, as_key, check_positive
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree
@@ -29,7 +31,10 @@ from ksd_jax.tools.problem import read
 
 _CELLS = 128
 _FEWEST_BLOCKS = 10
+_LONG_CHAIN = 256
 _TILE = 512
+_PART_WORK = 2**31
+_FLIPS_AT_ONCE = 4096
 _LENGTH_SCALES = (1 / 10, 1 / 3, 1.0)  # times the typical distance between two draws of the target
 _BLOCK, _GAP = 2.0, 0.4
 
@@ -56,8 +61,10 @@ class FitTest(Module):
 def _correlation_time(series: np.ndarray) -> float:
     """The longest integrated autocorrelation time of (chain, draw, column), by Geyer's positive sequence."""
     length = series.shape[1]
-    series = series - series[:, :1]
-    centred = np.ascontiguousarray(np.moveaxis(series - series.mean(axis=1, keepdims=True), 2, 0))
+    # Long chains may each keep to their own mode. A short chain's own mean would absorb its correlation.
+    together = 1 if length >= _LONG_CHAIN else (0, 1)
+    series = series - (series[:, :1] if length >= _LONG_CHAIN else series[:1, :1])
+    centred = np.ascontiguousarray(np.moveaxis(series - series.mean(axis=together, keepdims=True), 2, 0))
     size = fft.next_fast_len(2 * length, real=True)
     covariance = fft.irfft(np.mean(np.abs(fft.rfft(centred, size)) ** 2, axis=1), size)[:, : length // 2 * 2]
     covariance = covariance[covariance[:, :1].any(axis=1)]
@@ -79,47 +86,78 @@ def _blocks(count: int, cell: int, time: float) -> np.ndarray:
 
 
 @partial(jax.jit, static_argnames="cell")
-def _cell_sums(kernel: Kernel, scored: Scored, cell: int) -> Array:
-    """The Stein matrix summed over squares of `cell` consecutive rows and columns."""
+def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: int) -> Array:
+    """The Stein matrix summed over squares of `cell` consecutive rows and columns, from some of its tiles.
+
+    The tiles lie on wrapped diagonals, of which `start` and `stop` are fractions. Only the symmetric part is right.
+    """
     pairs, (count, dim) = SteinPairs(kernel), scored[0].shape
-    cells = -(-count // cell)
 
-    def compute(exact: bool) -> Array:
-        limit = min(_TILE, 2 * _TILE // math.isqrt(max(pairs.floats_per_pair(dim), dim * exact)))
-        tiles = -(-cells // max(1, limit // cell))
-        side = -(-cells // tiles)
-        index = np.arange(tiles * side * cell).reshape(tiles, side * cell)
-        rows, real = jax.tree.map(lambda a: a[np.minimum(index, count - 1)], scored), jnp.asarray(index < count)
+    def compute(exact: bool, share: Array, pairs: SteinPairs, scored: Scored, start: Array, stop: Array) -> Array:
+        limit = max(4, min(_TILE, 2 * _TILE // math.isqrt(max(pairs.floats_per_pair(dim), dim * exact))))
+        tiles = pairwise.split(scored, limit)
+        (number, rows), shares = tiles[0].shape[:2], devices.count()
+        side, steps = min(_CELLS, (rows - 1) // cell + 2), number * (number + 1) // 2
+        first, last = (jnp.minimum(jnp.floor(end * steps).astype(jnp.int32), steps) for end in (start, stop))
 
-        def tile(at: tuple[Array, Array]) -> Array:
-            x, y = (jax.tree.map(lambda a, k=k: a[k], rows) for k in at)
-            gram = jnp.where(real[at[0]][:, None], pairs.gram(x, y, exact), 0)
-            strips = gram.reshape(side, cell, -1).sum(axis=1)
-            return jnp.where(real[at[1]], strips, 0).reshape(side, side, cell).sum(axis=2)
+        def members(tile: Array) -> Array:
+            index = tile * rows + jnp.arange(rows)
+            return (index // cell == tile * rows // cell + jnp.arange(side)[:, None]) & (index < count)
 
-        i, j = np.triu_indices(tiles)
-        upper = jax.lax.map(tile, (i, j))
-        whole = jnp.zeros((tiles, tiles, side, side), upper.dtype).at[j, i].set(upper.mT).at[i, j].set(upper)
-        return whole.transpose(0, 2, 1, 3).reshape(tiles * side, -1)[:cells, :cells]
+        def add(turn: Array, sums: Array) -> Array:
+            index = first + turn * shares + share
+            i, j = index % number, (index + index // number) % number
+            gram = pairs.gram(*((tiles[0][k], tiles[1][k]) for k in (i, j)), exact)
+            block = matmul(members(i).astype(gram.dtype), matmul(gram, members(j).T.astype(gram.dtype)))
+            corner, factor = (i * rows // cell, j * rows // cell), jnp.where(i == j, 1, 2) * (index < last)
+            return lax.dynamic_update_slice(sums, lax.dynamic_slice(sums, corner, block.shape) + factor * block, corner)
 
-    return pairwise.guarded(pairs, scored, compute)
+        sums = jnp.zeros((_CELLS + side,) * 2, scored[0].dtype)
+        return lax.fori_loop(0, -((first - last) // shares), add, sums)[:_CELLS, :_CELLS]
+
+    return pairwise.guarded(
+        pairs, scored, lambda exact: devices.add_shares(partial(compute, exact), pairs, scored, start, stop)
+    )
 
 
-@partial(jax.jit, static_argnames="num_bootstraps")
-def _bootstrap(sums: list[Array], blocks: Array, reach: Array, key: Array, num_bootstraps: int) -> tuple[Array, Array]:
+def _sweep(family: list[Kernel], scored: Scored, cell: int, progress: bool) -> np.ndarray:
+    """The cell sums of each kernel, in parts short enough for Ctrl-C."""
+    count, dim = scored[0].shape
+    parts = -(-(count**2) * (dim + 30) // _PART_WORK)
+
+    def advance(state: tuple[np.ndarray, int], budget: int) -> tuple[np.ndarray, int]:
+        ends = state[1], min(state[1] + budget, parts)
+        start, stop = (np.float32(end / parts if end < parts else 2) for end in ends)
+        sums = [_cell_sums(kernel, scored, start, stop, cell) for kernel in family]
+        return state[0] + np.asarray(sums), ends[1]
+
+    start, done = (np.zeros((len(family), _CELLS, _CELLS)), 0), operator.itemgetter(1)
+    try:
+        sums, _ = Driver(None, progress=progress).run(
+            "Test of fit", advance, start, finished=lambda s: done(s) == parts, count=done, total=parts, unit="part"
+        )
+    except Interrupted:
+        raise KeyboardInterrupt from None  # part of a sum is of no use
+    return (sums + sums.mT) / 2
+
+
+def _bootstrap(sums: np.ndarray, blocks: np.ndarray, reach: int, key: Array, flips: int) -> tuple[np.ndarray, int]:
     """The statistic of each kernel, and how many sign flips give a largest statistic at least as large."""
-    index = jnp.arange(len(blocks))
-    members = (blocks[:, None] == index).astype(sums[0].dtype)
-    matrices = jnp.stack([matmul(members.T, matmul(matrix, members)) for matrix in sums])
-    matrices = jnp.where(jnp.abs(index[:, None] - index) > reach, matrices, 0)
-    matrices /= jnp.maximum(jnp.max(jnp.abs(matrices), axis=(1, 2), keepdims=True), jnp.finfo(members.dtype).tiny)
-    errors = jnp.sqrt(2 * jnp.maximum(jnp.sum(matrices**2, axis=(1, 2)), 1))
-    words = jax.random.bits(key, (num_bootstraps, _CELLS // 32, 1), jnp.uint32)
-    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    signs = 2 * bits.reshape(num_bootstraps, -1)[:, : len(blocks)].astype(members.dtype) - 1
-    flipped = jnp.sum(matmul(signs, matrices) * signs, axis=-1) / errors[:, None]
-    observed = jnp.sum(matrices, axis=(1, 2)) / errors
-    return observed, jnp.sum(flipped.max(axis=0) >= observed.max() - 1e-4)  # a tie counts, despite rounding
+    cells, index = np.flatnonzero(blocks >= 0), np.arange(blocks.max() + 1)
+    if len(index) < len(blocks):
+        firsts = np.searchsorted(blocks[cells], index)
+        sums = np.add.reduceat(np.add.reduceat(sums[:, cells][:, :, cells], firsts, axis=1), firsts, axis=2)
+    matrices = sums[:, : len(index), : len(index)] * (np.abs(index[:, None] - index) > reach)
+    matrices /= np.maximum(np.max(np.abs(matrices), axis=(1, 2), keepdims=True), np.finfo(float).tiny)
+    matrices /= np.sqrt(2 * np.maximum(np.sum(matrices**2, axis=(1, 2), keepdims=True), 1))
+    observed, matrices = matrices.sum(axis=(1, 2)), matrices.astype(np.float32)
+    random, exceeding = np.random.default_rng(np.asarray(jax.random.key_data(key))), 0
+    for done in range(0, flips, _FLIPS_AT_ONCE):
+        bits = random.integers(2, size=(min(_FLIPS_AT_ONCE, flips - done), len(index)), dtype=bool)
+        signs = 2 * bits.astype(np.float32) - 1
+        flipped = np.einsum("kbi,bi->kb", signs @ matrices, signs)
+        exceeding += int(np.sum(flipped.max(axis=0) >= observed.max() - 1e-4))  # a tie counts, despite rounding
+    return observed, exceeding
 
 
 def goodness_of_fit(
@@ -132,6 +170,7 @@ def goodness_of_fit(
     num_bootstraps: int = 999,
     bounds: tuple[PyTree, PyTree] | None = None,
     chains: bool | None = None,
+    progress: bool = True,
 ) -> FitTest:
     """Test whether the draws come from the target. They may be independent, or chains in their own order.
 
@@ -153,6 +192,7 @@ def goodness_of_fit(
             of its support. The kernel then sees the unbounded coordinates.
         chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
             log-density decide, and an ambiguous case is an error.
+        progress: Whether a long run shows a bar.
 
     >>> draws = jax.random.normal(jax.random.key(0), (500,))
     >>> goodness_of_fit(lambda x: -(x - 0.5) ** 2 / 2, draws, key=jax.random.key(1)).p_value
@@ -185,11 +225,11 @@ def goodness_of_fit(
         raise ValueError("kernel is an empty list. Pass at least one kernel, or None.")
 
     cell, scored = -(-count // _CELLS), jax.device_put((points, scores))
-    sums = [_cell_sums(kernels.bind(member, draws.points), scored, cell) for member in family]
-    blocks = _blocks(count, cell, time)
-    reach = np.int32(time > 1 and count >= _FEWEST_BLOCKS)  # neighbouring blocks would bias the statistic
-    statistics, exceeding = jax.device_get(_bootstrap(sums, blocks, reach, key, num_bootstraps))
-    if not np.isfinite(statistics).all():
+    sums = _sweep([kernels.bind(member, draws.points) for member in family], scored, cell, progress)
+    if not np.isfinite(sums).all():
         raise explain_non_finite(draws.target, draws.points, draws.name)
-    p_value = (1 + int(exceeding)) / (1 + num_bootstraps)
+    blocks = _blocks(count, cell, time)
+    reach = int(time > 1 and count >= _FEWEST_BLOCKS)  # neighbouring blocks would bias the statistic
+    statistics, exceeding = _bootstrap(sums, blocks, reach, key, num_bootstraps)
+    p_value = (1 + exceeding) / (1 + num_bootstraps)
     return FitTest(p_value, float(statistics.max()), statistics, time, int(blocks.max()) + 1)
