@@ -1,5 +1,6 @@
 """Draws as users have them, through every function that takes draws."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from chains import FIXTURE as X
 from chains import normal
+from scipy import special
 
 import ksd_jax as kj
 
@@ -97,3 +99,28 @@ def test_ksd_is_differentiable_in_given_scores():
 def test_host_tools_say_so_under_jit():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: kj.reweight(normal, x))(X)
+
+
+def test_a_likely_chain_axis_is_pointed_out():
+    with pytest.raises(ValueError, match=r"axes \(4, 20\) of samples are \(chain, draw\), pass chains=True"):
+        kj.thin(lambda x: -(x**2) / 2, X.reshape(4, 20), 5)
+
+
+@pytest.mark.parametrize("name", ["thin", "reweight", "test"])
+def test_bounds_are_a_change_of_coordinates(name):
+    """An exponential and a uniform, of which the free coordinates are a log-gamma and a logistic."""
+    x = np.column_stack([2 - np.exp(X[:, 0]), 1 + 3 * special.expit(X[:, 1])])
+    expected = TOOLS[name](np.column_stack([1 - np.exp(X[:, 0]), -np.tanh(X[:, 1] / 2)]), X)
+    for source in (lambda x: x[0], np.tile([1, 0], (40, 1))):
+        np.testing.assert_allclose(TOOLS[name](source, x, bounds=([-np.inf, 1], [2, 4])), expected, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"Row 0 of samples is outside bounds: x\[0\]"):
+        TOOLS[name](normal, X, bounds=(1, None))
+
+
+@pytest.mark.parametrize("name", ["thin", "reweight", "test"])
+def test_an_undeclared_edge_is_refused_unless_the_density_vanishes_there(name):
+    for shape in (3, 1):
+        draws = {"rate": np.random.default_rng(0).gamma(shape, size=500)}
+        log_density = lambda p, shape=shape: jax.scipy.stats.gamma.logpdf(p["rate"], shape)
+        with pytest.raises(ValueError, match=r"ends near rate.*bounds=") if shape == 1 else nullcontext():
+            TOOLS[name](log_density, draws)

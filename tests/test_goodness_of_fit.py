@@ -78,3 +78,14 @@ def test_edge_cases(tmp_path):
         kj.goodness_of_fit(normal, [[0.0, 1.0]], key=KEY)
     with pytest.raises(ValueError, match="shuffle"):
         kj.goodness_of_fit(normal, np.sort(x, axis=0), key=KEY)
+
+
+def test_many_short_chains_keep_the_level():
+    p = p_values(autoregressive(np.random.default_rng(0), (100, 125, 4, 2), 0.99), chains=True)
+    assert stats.binomtest(int(np.sum(p <= 0.05)), len(p), 0.05).pvalue > 0.003
+
+
+def test_small_tiles_and_parts_give_the_same_sums(monkeypatch):
+    monkeypatch.setattr(kj.tools.fit, "_TILE", 5)  # smaller than a cell, as with a million draws
+    monkeypatch.setattr(kj.tools.fit, "_PART_WORK", 2**20)
+    test_the_statistic_is_the_dense_one(803)

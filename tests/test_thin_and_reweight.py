@@ -170,3 +170,17 @@ def test_new_data_compiles_nothing_and_changes_the_answer(compilations):
         picked, weights = np.asarray(kj.thin(log_density, x, 100)), np.asarray(kj.reweight(log_density, x))
         np.testing.assert_allclose([x[picked].mean(0), weights @ x], [centre, centre], atol=0.03)
     assert compilations == []
+
+
+def test_defaults_keep_a_spike_inside_a_slab():
+    x, scores, component = mixture(np.random.default_rng(0), 2000, [[0, 0], [0, 0]], [1, 0.1], [0.5, 0.5])
+    # Each limit is two standard errors of as many independent draws.
+    assert np.mean(component(x[np.asarray(kj.thin(scores, x, 100))])) == pytest.approx(np.mean(component(x)), abs=0.1)
+    assert kj.reweight(scores, x) @ component(x) == pytest.approx(np.mean(component(x)), abs=0.022)
+
+
+def test_thin_corrects_biased_draws_of_a_skewed_target():
+    mean, sd = special.digamma(0.7), special.polygamma(1, 0.7) ** 0.5
+    x = mean + 0.25 * sd + 1.25 * (np.log(np.random.default_rng(0).gamma(0.7, size=(2000, 2))) - mean)
+    picked = (x[np.asarray(kj.thin(0.7 - np.exp(x), x, 100))] - mean) / sd
+    np.testing.assert_allclose([picked.mean(axis=0), picked.std(axis=0) - 1], 0, atol=0.05)  # independent: 0.1

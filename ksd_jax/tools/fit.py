@@ -30,7 +30,7 @@ from ksd_jax.tools import geometry, support
 from ksd_jax.tools.problem import read
 
 _CELLS = 128
-_FEWEST_BLOCKS = 10
+_FEWEST_BLOCKS = 6  # the fewest whose sign flips can give p < 0.05
 _LONG_CHAIN = 256
 _TILE = 512
 _PART_WORK = 2**31

@@ -24,7 +24,7 @@ from ksd_jax.tools.problem import Problem, pose, read
 
 _LANE = 256
 _LAPLACIAN_ROWS = 256
-_BANDS = 6
+_BANDS = 12
 
 
 class _Pool(NamedTuple):
