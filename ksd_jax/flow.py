@@ -122,7 +122,7 @@ class Flow(Module):
             idle = jnp.where(jnp.all(jnp.abs(points - old.points) <= rounding), state.idle + 1, 0)
             converged, stalled = jnp.bool_(False), idle > _PATIENCE
 
-        finite = new.is_finite & jnp.all(jnp.isfinite(new.points))
+        finite = jnp.isfinite(new.loss) & jnp.all(jnp.isfinite(new.gradient) & jnp.isfinite(new.points))
         length_scale = kernels.bandwidth(new.points)
         # The first-order change of the loss if each particle moved by a length scale: free of all units.
         change = jnp.linalg.norm(new.gradient) * length_scale * len(new.points) ** 0.5

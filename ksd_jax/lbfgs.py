@@ -26,10 +26,6 @@ class Iterate(NamedTuple):
     loss: Array
     gradient: Array
 
-    @property
-    def is_finite(self) -> Array:
-        return jnp.isfinite(self.loss) & jnp.all(jnp.isfinite(self.gradient))
-
 
 class _Search(NamedTuple):
     best: Iterate
@@ -70,8 +66,9 @@ def step(
         size = search.size
         trial = evaluate(start.points + size * direction)
         enough = (trial.loss < search.best.loss) & (trial.loss <= start.loss + _DECREASE * size * slope)
-        lowered = restart | (trial.is_finite & enough)
-        flattened = restart | (jnp.sum(direction * trial.gradient) >= _CURVATURE * slope)
+        trial_slope = jnp.sum(direction * trial.gradient)  # not finite if any part of the gradient is not
+        lowered = restart | (jnp.isfinite(trial.loss + trial_slope) & enough)
+        flattened = restart | (trial_slope >= _CURVATURE * slope)
         low, high = jnp.where(lowered, size, search.low), jnp.where(lowered, search.high, size)
         parabola = jnp.nan_to_num(-slope * size / (2 * (trial.loss - start.loss - slope * size)))
         fraction = jnp.where(low > 0, 0.5, jnp.clip(parabola, 0.1, 0.5))

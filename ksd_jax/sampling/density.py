@@ -80,5 +80,7 @@ class Density:
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `raw`, but a point where anything is not finite has log-density -inf and score zero."""
         values, scores = self.raw(points)
-        usable = np.isfinite(values) & np.isfinite(scores).all(axis=-1)
+        usable = np.isfinite(values + np.einsum("...i->...", scores))
+        if usable.all():
+            return values, scores
         return np.where(usable, values, -np.inf), np.where(usable[..., None], scores, 0)

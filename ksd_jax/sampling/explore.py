@@ -11,12 +11,17 @@ from ksd_jax.sampling.frames import Frame, Mixture, matrix_power, transform
 
 _STEP_LENGTHS = 2.0 ** np.array([0, 1, 2, 4, 6, 9, -1, -2, -3, -4, -6, -8, -11, -14, -18, -24])
 _SCOUT_STEPS, _SCOUT_STRIDE = 48, 0.25  # a stride is this share of the distance to the nearest mode
+_CULLS, _FEW_SCOUTS = (22, 28, 34, 40), 32  # by 22 strides a peak is in reach, so the lower half are adrift
 _SCOUT_WORK = 2**22  # for one stride of all the scouts
 _SCOUT_RANGE = 10.0, 300.0  # in standard deviations for each coordinate
 _HOME = 2.0  # a scout this close to a known mode has found nothing new
 _NEGLIGIBLE = 25.0  # in log-mass below the heaviest mode
 _UNSEEN = 9.0  # the same for a mode that would get no particle
 _MAX_MODES, _MAX_MISSES, _WITNESSES = 64, 6, 32
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("...i,...i", rows, rows))  # on short rows, several times faster than `norm`
 
 
 class Mode(NamedTuple):
@@ -29,7 +34,7 @@ class Mode(NamedTuple):
 
     def distance(self, points: np.ndarray) -> np.ndarray:
         """From the peak, in standard deviations."""
-        return np.linalg.norm(transform(self.frame.inverse, points - self.peak), axis=-1)
+        return _lengths(transform(self.frame.inverse, points - self.peak))
 
 
 def _curvature(density: Density, frame: Frame, height: float) -> tuple[np.ndarray, np.ndarray, float]:
@@ -67,11 +72,11 @@ def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[
     start, size = frame.mean, frame.scale.shape[-1]
     height, score = density(start)
     first_height, best, best_mass, last_growth = height, frame, -np.inf, 0.0
+    visited = []
     for _ in range(max_steps):
         curvature, finite, drop = _curvature(density, frame, float(height))
-        mass = _log_mass(density, frame, float(height) - drop)
-        if mass >= best_mass and np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.mean))):
-            best, best_mass = frame, mass
+        if np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.mean))):
+            visited.append((frame, float(height), drop))
         # Axis by axis first: `eigh` would lose the small curvatures beside a huge one.
         diagonal = np.where(finite, np.abs(np.diagonal(curvature, axis1=1, axis2=2)), 100)
         axis_scales = np.maximum(diagonal, 0.1) ** -0.5
@@ -96,8 +101,15 @@ def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[
         converged = bool(rise < 1e-2 and settled)
         # A frame degenerates on a plateau, where the best one does too, and down the neck of a funnel.
         degenerate = rise < 1e-2 and refusals.degeneracy(frame).max() > 1e3
-        if converged or degenerate or any(m.distance(frame.mean) < 0.5 and height <= m.height for m in known):
+        home = [m for m in known if m.distance(frame.mean) < _HOME and height <= m.height]
+        if converged or degenerate or home:
             break
+    # A frame on the way to a known mode matters only if it may hold more mass than that mode's own.
+    floor = max((m.log_mass for m in home), default=-np.inf)
+    for candidate, top, drop in visited:
+        if top + candidate.log_volume + len(start) / 2 > floor:
+            mass = _log_mass(density, candidate, top - drop)
+            best, best_mass = (candidate, mass) if mass >= best_mass else (best, best_mass)
     return Mode(frame.mean, float(height), best, float(best_mass), frame.log_volume, converged)
 
 
@@ -120,23 +132,25 @@ def _scout(density: Density, points: np.ndarray, frame: Frame, modes: list[Mode]
     """Walk uphill in short strides, so as not to step over a narrow mode. Return those who never got home."""
     values, scores = density(points)
     rates = np.full(len(points), 1e300)
-    for _ in range(_SCOUT_STEPS):
-        distances = np.min([mode.distance(points) for mode in modes], axis=0)
-        away = distances > _HOME
+    for step in range(_SCOUT_STEPS):
+        away = np.min([mode.distance(points) for mode in modes], axis=0) > _HOME
+        if step in _CULLS and len(points) > _FEW_SCOUTS:
+            away &= values >= np.median(values)
         if not away.any():
             break
-        points, values, scores, rates = (array[away] for array in (points, values, scores, rates))
+        points, values, scores, rates = (array.compress(away, axis=0) for array in (points, values, scores, rates))
         ascent = frame.whiten_scores(scores)
-        stride = _SCOUT_STRIDE * np.linalg.norm(frame.whiten(points), axis=1)
-        rates = np.minimum(rates, stride / (np.linalg.norm(ascent, axis=1) + 1e-150))
+        stride = _SCOUT_STRIDE * _lengths(frame.whiten(points))
+        slopes = _lengths(ascent)
+        rates = np.minimum(rates, stride / (slopes + 1e-150))
         lost = np.isinf(values)  # outside the support: head for the mode
         trials = points + np.where(lost[:, None], _SCOUT_STRIDE * (frame.mean - points), 0)
         trials += transform(frame.scale, rates[:, None] * ascent)
         new_values, new_scores = density(trials)
         # The Barzilai-Borwein rate: the reciprocal of the curvature along the last step.
-        bend = np.sum(ascent * (ascent - frame.whiten_scores(new_scores)), axis=1)
+        bend = np.einsum("ij,ij->i", ascent, ascent - frame.whiten_scores(new_scores))
         better = lost | (new_values > values)
-        rates = np.where(better, np.where(bend > 0, rates * np.sum(ascent**2, axis=1) / bend, 1e300), rates / 4)
+        rates = np.where(better, np.where(bend > 0, rates * slopes**2 / bend, 1e300), rates / 4)
         values = np.where(better, new_values, values)
         points, scores = np.where(better[:, None], trials, points), np.where(better[:, None], new_scores, scores)
     else:
