@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,6 +102,15 @@ def test_single_steps_equal_one_run(optimizer):
     np.testing.assert_allclose(state.particles, result.particles, atol=1e-11)
     assert info.loss == approx(result.history[-1], rel=1e-10)
     assert jax.tree.map(jax.typeof, jax.tree.leaves(state)) == jax.tree.map(jax.typeof, jax.tree.leaves(start))
+
+
+def test_a_jitted_step_traces_once_and_keeps_shapes_and_dtypes(float32):
+    algorithm = kj.ksd_descent(standard_normal, kernel=KERNEL)
+    step = jax.jit(chex.assert_max_traces(algorithm.step, n=1))
+    state = start = algorithm.init(START)
+    for _ in range(3):
+        state, _ = step(None, state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, start)
 
 
 def test_many_runs_under_jit_scan_and_vmap():

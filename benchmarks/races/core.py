@@ -137,3 +137,12 @@ def descend_steps(size, optimizer, steps):
     """A fixed number of steps with the default kernel, in three dimensions."""
     x, optimizer = cloud(size, 3), optax.adam(0.05) if optimizer == "adam" else None
     return Race(lambda: kj.descend(log_density, x, optimizer=optimizer, max_steps=steps, progress=False))
+
+
+@benchmark(cpu=[{"runs": 64, "size": 50}], gpu=[{"runs": 1024, "size": 256}])
+def ksd_descent(runs, size):
+    """Fifty pure steps under `jit`, `scan` and `vmap`."""
+    algorithm, starts = kj.ksd_descent(log_density), cloud(runs * size, 2).reshape(runs, size, 2)
+    run = lambda x: jax.lax.scan(lambda state, _: algorithm.step(None, state), algorithm.init(x), length=50)[0]
+    ours = jax.jit(jax.vmap(run))
+    return Race(lambda: ours(starts).particles)

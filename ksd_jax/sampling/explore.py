@@ -11,7 +11,7 @@ from ksd_jax.sampling.frames import Frame, Mixture, matrix_power, transform
 
 _STEP_LENGTHS = 2.0 ** np.array([0, 1, 2, 4, 6, 9, -1, -2, -3, -4, -6, -8, -11, -14, -18, -24])
 _SCOUT_STEPS, _SCOUT_STRIDE = 48, 0.25  # a stride is this share of the distance to the nearest mode
-_CULLS, _FEW_SCOUTS = (22, 28, 34, 40), 32  # by 22 strides a peak is in reach, so the lower half are adrift
+_CULLS, _FEW_SCOUTS = (22, 28, 34, 40), 32  # a peak is within 22 strides, so the lowest are then adrift
 _SCOUT_WORK = 2**22  # for one stride of all the scouts
 _SCOUT_RANGE = 10.0, 300.0  # in standard deviations for each coordinate
 _HOME = 2.0  # a scout this close to a known mode has found nothing new
@@ -132,10 +132,11 @@ def _scout(density: Density, points: np.ndarray, frame: Frame, modes: list[Mode]
     """Walk uphill in short strides, so as not to step over a narrow mode. Return those who never got home."""
     values, scores = density(points)
     rates = np.full(len(points), 1e300)
+    floor = min(mode.height for mode in modes) - _NEGLIGIBLE - 4 * points.shape[1]  # a heavy mode 50 times as wide
     for step in range(_SCOUT_STEPS):
         away = np.min([mode.distance(points) for mode in modes], axis=0) > _HOME
         if step in _CULLS and len(points) > _FEW_SCOUTS:
-            away &= values >= np.median(values)
+            away &= values >= min(np.median(values), floor)
         if not away.any():
             break
         points, values, scores, rates = (array.compress(away, axis=0) for array in (points, values, scores, rates))
