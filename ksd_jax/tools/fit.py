@@ -91,12 +91,12 @@ def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: 
 
     The tiles lie on wrapped diagonals, of which `start` and `stop` are fractions. Only the symmetric part is right.
     """
-    pairs, (count, dim) = SteinPairs(kernel), scored[0].shape
+    pairs, (count, dim), shares = SteinPairs(kernel), scored[0].shape, devices.count()
 
     def compute(exact: bool, share: Array, pairs: SteinPairs, scored: Scored, start: Array, stop: Array) -> Array:
         limit = max(4, min(_TILE, 2 * _TILE // math.isqrt(max(pairs.floats_per_pair(dim), dim * exact))))
         tiles = pairwise.split(scored, limit)
-        (number, rows), shares = tiles[0].shape[:2], devices.count()
+        number, rows = tiles[0].shape[:2]
         side, steps = min(_CELLS, (rows - 1) // cell + 2), number * (number + 1) // 2
         first, last = (jnp.minimum(jnp.floor(end * steps).astype(jnp.int32), steps) for end in (start, stop))
 

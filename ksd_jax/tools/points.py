@@ -13,13 +13,14 @@ from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree, select
 from ksd_jax.sampling import sample
-from ksd_jax.stein import SteinPairs, explain_non_finite
+from ksd_jax.stein import explain_non_finite
 from ksd_jax.target import LogDensity, Target, as_target
 from ksd_jax.tools import geometry, support
 from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
 from ksd_jax.tools.problem import Problem, read
 
 _CANDIDATES, _FINALISTS, _REFINEMENTS = 256, 4, 16
+_TILE_FLOATS, _LEAST_ROOM = 2**19, 64
 
 
 class _Cloud(NamedTuple):
@@ -53,8 +54,10 @@ class _Search(Module):
         placed = (jnp.arange(len(cloud.points)) < cloud.placed).astype(candidates.dtype)
         x, s = self.seen_by_kernel(candidates, self.target.scores(candidates))
         others = self.seen_by_kernel(cloud.points, cloud.scores)
-        cost = pairwise.diagonal(SteinPairs(self.kernel), (x, s))
-        cost += 2 * pairwise.matvec(SteinPairs(self.kernel), (x, s), others, placed)
+        # Exact differences compile in half the time of a choice between them and matrix products.
+        sums = lambda rows: matmul(self.kernel.stein_gram(*rows, *others, exact=True), placed)
+        limit = max(1, _TILE_FLOATS // (len(placed) * self.kernel.floats_per_pair(x.shape[1])))
+        cost = jax.vmap(self.kernel.stein_pair)(x, s, x, s) + 2 * pairwise.map_rows(sums, (x, s), limit)
         if self.moments is not None:
             features = self.moments.features(x.T, self.schedule[cloud.placed, None])
             drift = matmul(self.moments.features(others[0].T, self.schedule), placed)
@@ -68,10 +71,8 @@ class _Search(Module):
         rows = self.edges[mode] + (uniform[:2] * (self.edges[mode + 1] - self.edges[mode])).astype(jnp.int32)
         parents, mates = self.pilot[rows]
         candidates = parents + (uniform[2, :, None] - 0.5) * (mates - parents)
-        # A candidate outside the support has a NaN score, which would spread through its tile's centring.
-        inside = lambda x: jnp.all(jnp.isfinite(self.target.scores(x)), axis=1, keepdims=True)
-        candidates = jnp.where(inside(candidates), candidates, parents)
-        best = candidates[lax.top_k(-self.cost(cloud, candidates), _FINALISTS)[1]]
+        costs = self.cost(cloud, candidates)  # NaN outside the support
+        best = candidates[lax.top_k(-jnp.where(jnp.isnan(costs), jnp.inf, costs), _FINALISTS)[1]]
         radius = 0.1 * jnp.sqrt(jnp.mean(jnp.sum(matmul(mates - parents, self.inverse.T) ** 2, axis=1)))
 
         def refine(_: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
@@ -167,16 +168,17 @@ def stein_points(
     frame, modes, taken = shape.frame, shape.modes(x), shape.modes(kept)
     members = geometry.typical_rows(x, s, modes)
     whitened = Problem(frame.points(x), frame.scores(s), modes, shape.shares, frame)
-    further = geometry.apportion(shape.shares, size - len(kept), np.bincount(taken, minlength=len(members)))
+    room = max(_LEAST_ROOM, 1 << (size - 1).bit_length())  # so that most extensions compile nothing
+    further = geometry.apportion(shape.shares, room - len(kept), np.bincount(taken, minlength=len(members)))
     search = _Search(
         as_target(log_density, layout, dtype),
         kernels.bind(greedy_kernel(dim) if kernel is None else kernel, position),
-        match_moments(debias(whitened, size)) if kernel is None else None,
+        match_moments(debias(whitened, room)) if kernel is None else None,
         *jax.device_put([a.astype(dtype) for a in (frame.centre, frame.matrix, np.linalg.inv(frame.matrix))]),
         *jax.device_put([x[np.concatenate(members)], np.cumsum([0, *map(len, members)]), np.r_[taken, further]]),
     )
     # The empty rows hold a real point, which keeps every pair finite.
-    fill = lambda rows, spare: np.vstack([rows, np.tile(spare[members[0][0]], (size - len(rows), 1))])
+    fill = lambda rows, spare: np.vstack([rows, np.tile(spare[members[0][0]], (room - len(rows), 1))])
     cloud = _Cloud(*jax.device_put((fill(kept, x), fill(kept_scores, s), np.int32(len(kept)))))
 
     count = lambda cloud: int(cloud.placed)
