@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from chains import imq_stein_matrix, mixture, normal
+from scipy import stats
 
 import ksd_jax as kj
 from ksd_jax.tools.points import stein_points
@@ -40,3 +41,15 @@ def test_bad_requests_name_their_cause():
         stein_points(normal, 0.0, 2, key=KEY, existing=[0.0, 1.0, 2.0])
     with pytest.raises(ValueError, match="points like initial_position"):
         stein_points(normal, [0.0, 0.0], 5, key=KEY, existing=[0.0, 1.0])
+
+
+def test_points_of_a_uniform_stay_within_bounds_and_an_extension_compiles_nothing(compilations):
+    options = {"key": KEY, "pilot": np.random.default_rng(0).uniform(2, 3, 200), "bounds": (2, 3)}
+    first = stein_points(lambda x: 0 * x, 2.5, 20, existing=np.linspace(2.1, 2.4, 20)[::-1], **options)
+    stein_points(lambda x: 0 * x, 2.5, 21, existing=first, **options)
+    compilations.clear()
+    points = np.asarray(stein_points(lambda x: 0 * x, 2.5, 60, existing=first, **options))
+    assert compilations == []
+    np.testing.assert_array_equal(points[:20], first)
+    assert 2 < points.min() < points.max() < 3
+    assert stats.kstest(points, stats.uniform(2, 1).cdf).statistic < 0.11  # typical of 60 independent draws

@@ -1,6 +1,6 @@
 """Stein points. Reference: Chen, Mackey, Gorham, Briol and Oates (2018), Stein points."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree, select
 from ksd_jax.sampling import sample
+from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.stein import explain_non_finite
-from ksd_jax.target import LogDensity, Target, as_target
+from ksd_jax.target import LogDensity, Target
 from ksd_jax.tools import geometry, support
 from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
 from ksd_jax.tools.problem import Problem, read
@@ -100,16 +101,14 @@ def _grow(search: _Search, key: Array, cloud: _Cloud, stop: Array) -> _Cloud:
     return lax.while_loop(lambda cloud: cloud.placed < stop, lambda cloud: search.add(key, cloud), cloud)
 
 
-def _scored(log_density: LogDensity, cloud: PyTree, layout: Layout, dtype: np.dtype, name: str) -> list[np.ndarray]:
-    given = as_cloud(cloud, name)[1]
+def _like_position(cloud: PyTree, layout: Layout, dtype: np.dtype, name: str) -> np.ndarray:
+    points, given = as_cloud(cloud, name)
     if given != layout:
         raise ValueError(
             f"{name} must hold points like initial_position, along a leading axis: {layout.structure} with "
             f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
         )
-    draws, scores = read(log_density, cloud, False, name=name)
-    support.check_edges(draws, scores)
-    return [np.asarray(draws.points, dtype), scores.astype(dtype)]
+    return np.asarray(points, dtype)
 
 
 def stein_points(
@@ -121,6 +120,7 @@ def stein_points(
     existing: PyTree = None,
     pilot: PyTree = None,
     kernel: KernelLike | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
     progress: bool = True,
 ) -> PyTree:
     """Grow a point set greedily: each new point is the one that most lowers the KSD of the set so far.
@@ -131,15 +131,15 @@ def stein_points(
     expensive simulator. For a fixed size, `sample` is more accurate. It takes O(size^2 d) time.
 
     Args:
-        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant. The density
-            must vanish at the edge of its support.
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant.
         initial_position: One point, from which `sample` finds the pilot draws.
         size: How many points to return, those of `existing` included.
         key: Seeds the search.
         existing: Points to keep and extend, with a leading axis. They may come from anywhere.
         pilot: Draws of the target, such as MCMC output, in place of those from `sample`. The search
             starts near them, and each separated mode gets its share of them.
-        kernel: Used exactly as given. The default is that of `thin`, fitted to the pilot draws.
+        kernel: Used exactly as given. The default whitens the pilot draws, and matches their moments.
+        bounds: `(lower, upper)`, as in `thin`.
         progress: Whether a long run shows a bar.
 
     Returns:
@@ -153,14 +153,21 @@ def stein_points(
     size, key = as_count(size, "size"), as_key(key)
     position, layout = as_point(initial_position, "initial_position")
     dtype, dim = position.dtype, layout.size
-    kept, kept_scores = np.zeros((2, 0, dim), dtype)
+    box = Bounds.parse(bounds, layout)
+    old, kept, kept_scores = np.zeros((3, 0, dim), dtype)
     if existing is not None:
-        kept, kept_scores = _scored(log_density, existing, layout, dtype, "existing")
+        old = _like_position(existing, layout, dtype, "existing")
+        draws, kept_scores = read(log_density, layout.unflatten(old), False, bounds, "existing")
+        kept = np.asarray(draws.points)
     if size < len(kept):
         raise ValueError(f"size counts the {len(kept)} existing points too, so it cannot be {size}.")
     if pilot is None:
-        pilot = sample(log_density, initial_position, key=key, progress=progress).particles
-    x, s = _scored(log_density, pilot, layout, dtype, "pilot")
+        pilot = sample(log_density, initial_position, key=key, bounds=bounds, progress=progress).particles
+    draws, s = read(
+        log_density, layout.unflatten(_like_position(pilot, layout, dtype, "pilot")), False, bounds, "pilot"
+    )
+    support.check_edges(draws, s)
+    x = np.asarray(draws.points)
     if (x == x[0]).all():
         raise ValueError("pilot must hold draws that span the target, but its rows are all equal.")
 
@@ -171,7 +178,7 @@ def stein_points(
     room = max(_LEAST_ROOM, 1 << (size - 1).bit_length())  # so that most extensions compile nothing
     further = geometry.apportion(shape.shares, room - len(kept), np.bincount(taken, minlength=len(members)))
     search = _Search(
-        as_target(log_density, layout, dtype),
+        cast(Target, draws.target),
         kernels.bind(greedy_kernel(dim) if kernel is None else kernel, position),
         match_moments(debias(whitened, room)) if kernel is None else None,
         *jax.device_put([a.astype(dtype) for a in (frame.centre, frame.matrix, np.linalg.inv(frame.matrix))]),
@@ -183,7 +190,11 @@ def stein_points(
 
     count = lambda cloud: int(cloud.placed)
     advance = lambda cloud, budget: _grow(search, key, cloud, np.int32(min(count(cloud) + budget, size)))
-    placed = lambda cloud: jax.device_put(layout.unflatten(np.asarray(cloud.points)[: count(cloud)]))
+
+    def placed(cloud: _Cloud) -> PyTree:
+        new = box.constrain(np.asarray(cloud.points)[len(old) : count(cloud)])
+        return jax.device_put(layout.unflatten(np.vstack([old, box.inside(new.astype(dtype))])))
+
     try:
         cloud = Driver(None, progress=progress).run(
             "Stein points", advance, cloud, finished=lambda c: count(c) == size, count=count, total=size, unit="point"
