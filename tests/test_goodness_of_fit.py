@@ -89,3 +89,10 @@ def test_small_tiles_and_parts_give_the_same_sums(monkeypatch):
     monkeypatch.setattr(kj.tools.fit, "_TILE", 5)  # smaller than a cell, as with a million draws
     monkeypatch.setattr(kj.tools.fit, "_PART_WORK", 2**20)
     test_the_statistic_is_the_dense_one(803)
+
+
+def test_burn_in_never_passes():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    x[:100] += np.geomspace(1e6, 5, 100)[:, None]
+    with pytest.raises(ValueError, match="burn-in"):
+        kj.goodness_of_fit(-x, x, key=KEY)

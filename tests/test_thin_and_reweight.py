@@ -184,3 +184,22 @@ def test_thin_corrects_biased_draws_of_a_skewed_target():
     x = mean + 0.25 * sd + 1.25 * (np.log(np.random.default_rng(0).gamma(0.7, size=(2000, 2))) - mean)
     picked = (x[np.asarray(kj.thin(0.7 - np.exp(x), x, 100))] - mean) / sd
     np.testing.assert_allclose([picked.mean(axis=0), picked.std(axis=0) - 1], 0, atol=0.05)  # independent: 0.1
+
+
+@pytest.mark.parametrize("tool", [lambda scores, x: kj.thin(scores, x, 10), kj.reweight], ids=["thin", "reweight"])
+def test_draws_that_cannot_be_mended_are_refused(tool):
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    with pytest.raises(ValueError, match="flip its sign"):
+        tool(x, x)
+    for missing in (x + np.array([0, 30]), np.column_stack([x[:, 0], np.abs(x[:, 1])])):
+        with pytest.raises(ValueError, match=r"x\[1\] never changes sign.*bounds="):
+            tool(-missing, missing)
+
+
+@pytest.mark.parametrize("spacing", [np.linspace, np.geomspace])
+def test_a_chain_that_is_mostly_burn_in(spacing):
+    x = np.random.default_rng(0).normal(size=(2000, 2))
+    x[:1600] += spacing(1e3, 3, 1600)[:, None] * np.array([1, -1])
+    picked, weights = x[np.asarray(kj.thin(-x, x, 100))], np.asarray(kj.reweight(-x, x))
+    errors = [picked.mean(axis=0), picked.std(axis=0) - 1, weights @ x, weights @ x**2 - 1]
+    np.testing.assert_allclose(errors, 0, atol=0.05)  # the standard error of the 400 good draws

@@ -32,6 +32,7 @@ from ksd_jax.tools.problem import read
 _CELLS = 128
 _FEWEST_BLOCKS = 6  # the fewest whose sign flips can give p < 0.05
 _LONG_CHAIN = 256
+_BURN_IN = 5  # consecutive stray draws that chance does not explain
 _TILE = 512
 _PART_WORK = 2**31
 _FLIPS_AT_ONCE = 4096
@@ -160,6 +161,16 @@ def _bootstrap(sums: np.ndarray, blocks: np.ndarray, reach: int, key: Array, fli
     return observed, exceeding
 
 
+def _refuse_burn_in(points: np.ndarray, scores: np.ndarray, length: int) -> None:
+    """A stretch of burn-in outweighs all other blocks, and no flip of its one sign can expose it."""
+    stray = ~geometry.is_typical(points, scores).reshape(-1, length)
+    if length > 2 * _BURN_IN and stray[:, :_BURN_IN].all(axis=1).any() and not stray[:, -_BURN_IN:].any():
+        raise ValueError(
+            f"The draws start with about {stray.sum(axis=1).max()} of burn-in, far from the target's mass, which "
+            "leaves the test no power. Remove them first."
+        )
+
+
 def goodness_of_fit(
     log_density: LogDensity | PyTree,
     samples: PyTree,
@@ -232,4 +243,6 @@ def goodness_of_fit(
     reach = int(time > 1 and count >= _FEWEST_BLOCKS)  # neighbouring blocks would bias the statistic
     statistics, exceeding = _bootstrap(sums, blocks, reach, key, num_bootstraps)
     p_value = (1 + exceeding) / (1 + num_bootstraps)
+    if p_value > 0.05:
+        _refuse_burn_in(points, scores, draws.shape[-1])
     return FitTest(p_value, float(statistics.max()), statistics, time, int(blocks.max()) + 1)

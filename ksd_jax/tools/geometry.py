@@ -63,15 +63,22 @@ def whiten(points: np.ndarray, scores: np.ndarray, diagonal: bool = False) -> Fr
     return Frame(centre, scale)
 
 
+def pulls(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """(median - x) . s for each row. It is free of units, and has mean d under the target."""
+    return np.einsum("ij,ij->i", np.median(points[subsample(len(points))], axis=0) - points, scores)
+
+
 def is_typical(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """False for burn-in: rows whose score pulls towards the bulk far harder than the target allows.
 
-    The pull (median - x) . s is free of units, and has mean d under the target. Narrow modes and funnels
-    make it large in both signs, and widen the fence; burn-in makes it large in one.
+    Narrow modes and funnels make the pull large in both signs, and widen the fence; burn-in makes it large in one.
     """
-    pull = np.einsum("ij,ij->i", np.median(points[subsample(len(points))], axis=0) - points, scores)
-    low, middle = np.quantile(pull, [0.001, 0.5])
-    return pull <= max(middle, 2 * points.shape[1] + 20 + 4 * max(-low, 0))
+    pull = pulls(points, scores)
+    low, middle, high = np.quantile(pull, [0.001, 0.5, 0.95])
+    typical = pull <= max(middle, 2 * points.shape[1] + 20 + 4 * max(-low, 0))
+    if high > 10 * middle and 32 <= typical.sum() < 0.9 * len(points):  # so much burn-in that it moved the median
+        typical[typical] = is_typical(points[typical], scores[typical])
+    return typical
 
 
 def typical_rows(points: np.ndarray, scores: np.ndarray, modes: np.ndarray) -> list[np.ndarray]:

@@ -166,7 +166,7 @@ def stein_points(
     draws, s = read(
         log_density, layout.unflatten(_like_position(pilot, layout, dtype, "pilot")), False, bounds, "pilot"
     )
-    support.check_edges(draws, s)
+    support.check_coverage(draws, s)
     x = np.asarray(draws.points)
     if (x == x[0]).all():
         raise ValueError("pilot must hold draws that span the target, but its rows are all equal.")

@@ -55,7 +55,7 @@ def pose(draws: Draws, scores: np.ndarray, adapt: bool) -> Problem:
     points = np.asarray(draws.points)
     if not adapt:
         return Problem(points, scores, np.zeros(len(points), np.int8), np.ones(1), None)
-    support.check_edges(draws, scores)
+    support.check_coverage(draws, scores)
     shape = geometry.survey(points, scores)
     return Problem(
         shape.frame.points(points), shape.frame.scores(scores), shape.modes(points), shape.shares, shape.frame

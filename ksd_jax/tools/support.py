@@ -1,4 +1,4 @@
-"""Draws of a target with edges. The Stein identity needs a density that vanishes there."""
+"""Whether draws span the support of their target, and the change of coordinates that removes its edges."""
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,27 @@ def release(log_density: LogDensity | PyTree, draws: Draws, box: Bounds) -> Draw
 
     given = free, draws.target.scores(draws.points)
     return draws.replace(points=free, target=GivenScores(_call(lift(jax.grad(linearised), *given), *given)))
+
+
+def check_coverage(draws: Draws, scores: np.ndarray) -> None:
+    """Refuse draws that no choice or weighting can turn into a sample of the target."""
+    check_edges(draws, scores)
+    rows = geometry.subsample(len(scores))
+    points, some = np.asarray(draws.points)[rows], scores[rows]
+    if np.count_nonzero(np.any(points[1:] != points[:-1], axis=1)) < 4 * _TAIL:
+        return
+    if np.mean(geometry.pulls(points, some) < 0) > 0.9:
+        raise ValueError(
+            f"The scores point away from the middle of {draws.name}. The usual cause is a negative log-density or "
+            "a potential passed by mistake: flip its sign."
+        )
+    for j in np.flatnonzero(((some.min(axis=0) >= 0) | (some.max(axis=0) <= 0)) & (np.ptp(points, axis=0) > 0)):
+        if not scores[:, j].min() < 0 < scores[:, j].max():
+            raise ValueError(
+                f"The score for {draws.layout.names[j]} never changes sign in {draws.name}, so they miss the "
+                "target's peak. If its support has an edge there, pass bounds=(lower, upper). Otherwise run the "
+                "chain for longer, or call `sample`."
+            )
 
 
 def check_edges(draws: Draws, scores: np.ndarray) -> None:
