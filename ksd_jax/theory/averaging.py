@@ -7,17 +7,17 @@ import numpy as np
 
 from ksd_jax.theory import quadrature
 from ksd_jax.theory.problem import Problem
-from ksd_jax.theory.quadrature import Cells, Nodes
+from ksd_jax.theory.quadrature import Bins, Nodes
 from ksd_jax.theory.refinement import ConvergenceError, Level, Unresolved, ladder, refine, relative_change
 
 Solver = Callable[[Nodes, Level], np.ndarray]
 
 LEVELS = {
-    1: ladder((64, 96, 128, 192, 320, 512, 768, 1024), 1e-7, dear_from=512),
+    1: ladder((64, 96, 128, 192, 320, 512, 768, 1024), 5e-8, dear_from=512, gain=2.0),
     2: ladder((256, 384, 640, 1024, 1536, 2304), 1e-4, dear_from=1024),
 }
 ROUGH: dict[str, Any] = {"erratic": True, "acceptable": 2e-2}  # a jump converges like the spacing
-_REPLICATES = 8
+_REPLICATES, _DRAWS = 8, 2**20
 _MOST_COORDINATES = 3200  # of all nodes together, above two dimensions
 
 
@@ -45,18 +45,19 @@ def _stderr(replicates: Any) -> np.ndarray:
 
 def over_draws(
     problem: Problem,
-    solve: Callable[[Cells, Level], np.ndarray],
+    solve: Callable[[Bins, Level], np.ndarray],
     ladder: Sequence[Level],
     tolerance: float | None,
     **options: Any,
 ) -> Curves:
     """Refine on a million draws. Their parts, on the coarsest level that works, give the standard error."""
-    parts = [quadrature.draws(problem.law, replicate) for replicate in range(_REPLICATES)]
-    pooled = Cells(np.concatenate(parts))
+    count = 2 * _REPLICATES // problem.dim
+    parts = [quadrature.draws(problem.law, replicate, _DRAWS // count) for replicate in range(count)]
+    pooled = Bins(np.concatenate(parts))
     options = {"aim": 5e-4, "acceptable": 5e-3} | options
     values, error = refine(lambda level: solve(pooled, level), ladder, tolerance, **options)
-    trees = list(map(Cells, parts))
-    spread = lambda level: _stderr([solve(tree, level) for tree in trees])
+    binned = list(map(Bins, parts))
+    spread = lambda level: _stderr([solve(bins, level) for bins in binned])
     for level in ladder[:-1]:
         try:
             return Curves(values, error, spread(level))
@@ -106,7 +107,6 @@ def over_start(problem: Problem, solve: Solver, tolerance: float | None, rough: 
     if quadrature.has_density(problem):
         rule = quadrature.rule(problem)
         return Curves(*refine(lambda level: solve(rule(level), level), levels(problem), tolerance, **options))
-    doubling = ladder((64, 128, 256, 512, 1024, 2048)[problem.dim - 1 :][:5], 1e-4, dear_from=1024)
     return over_draws(
-        problem, lambda cells, level: solve(cells.nodes(level.size), level), doubling, tolerance, **options
+        problem, lambda bins, level: solve(bins.nodes(level.size), level), levels(problem), tolerance, **options
     )

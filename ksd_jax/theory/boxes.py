@@ -8,7 +8,7 @@ from ksd_jax.systems.grids import Grid
 from ksd_jax.systems.laws import Normal, Uniform
 from ksd_jax.theory import quadrature, spectral
 from ksd_jax.theory.problem import Problem
-from ksd_jax.theory.quadrature import Cells, Nodes
+from ksd_jax.theory.quadrature import Bins, Nodes
 from ksd_jax.theory.refinement import Level, Unresolved
 
 _MARGIN = 0.12  # of the law's extent, left free on each side of a new box
@@ -22,10 +22,10 @@ def _box(lower: np.ndarray, upper: np.ndarray, size: int, period: np.ndarray | N
     return Grid(np.where(wraps, 0, lower), np.where(wraps, period, upper), size)
 
 
-def _atoms(problem: Problem, cells: Cells | None, size: int) -> Nodes:
+def _atoms(problem: Problem, bins: Bins | None, size: int) -> Nodes:
     law = problem.law
-    if cells is not None:
-        return cells.nodes(4096)
+    if bins is not None:
+        return bins.nodes(4096)
     if isinstance(law, Normal):
         return Nodes(np.asarray(law.mean)[None], np.ones(1))
     if isinstance(law, Equilibrium):
@@ -33,10 +33,10 @@ def _atoms(problem: Problem, cells: Cells | None, size: int) -> Nodes:
     return quadrature.rule(problem)(Level((2 * size) ** problem.dim, 0.0, False))
 
 
-def tabulate(problem: Problem, cells: Cells | None, level: Level, least_width: float) -> tuple[Grid, np.ndarray]:
+def tabulate(problem: Problem, bins: Bins | None, level: Level, least_width: float) -> tuple[Grid, np.ndarray]:
     """The start, from its Fourier transform. Edges and atoms are blurred by a kernel that keeps low moments."""
     law, dim, size = problem.law, problem.dim, round(level.size ** (1 / problem.dim))
-    points, weights = _atoms(problem, cells, size)
+    points, weights = _atoms(problem, bins, size)
     smooth = isinstance(law, Equilibrium) or (isinstance(law, Normal) and quadrature.intrinsic_dim(law) == dim)
     depth = min(4 - np.log(level.accuracy), size / (2 if smooth else 3.5))
     covariance = law.factor @ law.factor.T if isinstance(law, Normal) else np.zeros((dim, dim))
@@ -61,7 +61,7 @@ def tabulate(problem: Problem, cells: Cells | None, level: Level, least_width: f
     return grid, np.fft.ifftn(transform * np.exp(-np.sum(mesh @ covariance * mesh, axis=-1) / 2)).real.ravel()
 
 
-def extent(grid: Grid, masses: np.ndarray, accuracy: float) -> tuple[np.ndarray, np.ndarray]:
+def _extent(grid: Grid, masses: np.ndarray, accuracy: float, slack: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
     """The first and the last cell along each axis whose mass stands clear of the grid's own ringing."""
     first, last, cube = [], [], masses.reshape(grid.shape)
     for axis in range(cube.ndim):
@@ -69,7 +69,7 @@ def extent(grid: Grid, masses: np.ndarray, accuracy: float) -> tuple[np.ndarray,
         ringing = np.abs(np.fft.rfft(marginal)[-3:]).max()
         if not ringing < 0.03:
             raise Unresolved("The law develops peaks or fronts far narrower than its extent, as it does at low noise.")
-        held = np.flatnonzero(marginal > max(accuracy / 100, 6 * ringing) / grid.size)
+        held = np.flatnonzero(marginal > min(0.5, slack * max(slack * accuracy / 100, 6 * ringing)) / grid.size)
         first.append(held[0])
         last.append(held[-1])
     return np.array(first), np.array(last)
@@ -80,9 +80,15 @@ def open_axes(grid: Grid, period: np.ndarray | None) -> np.ndarray:
     return np.full(len(grid.lower), True) if period is None else grid.upper - grid.lower < period
 
 
+def spills(grid: Grid, masses: np.ndarray, accuracy: float, period: np.ndarray | None) -> bool:
+    """Whether mass has reached an end of the box, where it would wrap around."""
+    first, last = _extent(grid, masses, accuracy, 10.0)
+    return bool((open_axes(grid, period) & ((first == 0) | (last == grid.size - 1))).any())
+
+
 def refit(grid: Grid, masses: np.ndarray, accuracy: float, period: np.ndarray | None) -> Grid | None:
     """A better box, or None if the law fills this one and keeps clear of its ends."""
-    first, last = extent(grid, masses, accuracy)
+    first, last = _extent(grid, masses, accuracy)
     clearance, span, movable = np.minimum(first, grid.size - 1 - last), last + 1 - first, open_axes(grid, period)
     change = movable & ((clearance < max(1, _MARGIN / 3 * grid.size)) | (span < 0.68 * grid.size))
     if not change.any():

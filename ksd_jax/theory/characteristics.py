@@ -14,7 +14,7 @@ from ksd_jax.theory.quadrature import Nodes
 from ksd_jax.theory.refinement import ConvergenceError, Unresolved
 from ksd_jax.tracing import Lifted
 
-_MOST_EVALUATIONS = 20_000
+_MOST_EVALUATIONS, _MOST_PAIRS = 20_000, 3e9
 
 
 @jax.jit
@@ -26,9 +26,10 @@ def _mean_field_derivatives(function: Lifted, points: Array, weights: Array) -> 
 
 
 class Flow:
-    """Nodes that move under their own weighted measure. Positions have shape (d, M)."""
+    """Nodes that move under their own weighted measure, until `horizon`. Positions have shape (d, M)."""
 
-    def __init__(self, problem: Problem, nodes: Nodes) -> None:
+    def __init__(self, problem: Problem, nodes: Nodes, horizon: float) -> None:
+        self.horizon, self.rank = horizon, quadrature.intrinsic_dim(problem.law)
         self.problem, self.nodes, self.weights = problem, nodes, nodes.weights
         self.start = np.ascontiguousarray(nodes.points.T)
         self.mean_field = None
@@ -82,7 +83,7 @@ class Flow:
     @cached_property
     def _patches(self) -> tuple[np.ndarray, np.ndarray]:
         """Each node's neighbours at the start, and the projection that removes an affine function from them."""
-        rank, root = quadrature.intrinsic_dim(self.problem.law), self.nodes.root[:, None]
+        rank, root = self.rank, self.nodes.root[:, None]
         white, lengths, _ = np.linalg.svd(root * (self.start.T - self.start @ self.weights), full_matrices=False)
         white = (white / root)[:, lengths >= 1e-9 * lengths[0]]
         size = min(len(white), 3**rank if rank <= 2 else 4 * rank)
@@ -90,26 +91,35 @@ class Flow:
         offsets = white[neighbours] - white[neighbours].mean(axis=1, keepdims=True)
         return neighbours, np.eye(size) - offsets @ np.linalg.pinv(offsets, rtol=1e-6)
 
-    def check_untorn(self, x: np.ndarray, time: float) -> None:
-        """Require the flow to be nearly affine between neighbours.
+    def check_untorn(self, shift: np.ndarray, time: float) -> None:
+        """Require the displacement to be nearly affine between neighbours.
 
         Mass near a tear responds far more than any other, and grids that step over it can all agree.
         """
-        neighbours, projection = self._patches
+        (neighbours, projection), x = self._patches, self.start + shift
         if neighbours.shape[1] == len(neighbours):
             return  # a few atoms, with no mass between them
         offsets = x.T[neighbours] - x.T[neighbours].mean(axis=1, keepdims=True)
         bend, span = (self.weights @ np.sum(part**2, axis=1) for part in (projection @ offsets, offsets))
-        limit = 0.02 if quadrature.intrinsic_dim(self.problem.law) <= 2 else 0.25
+        limit = 0.02 if self.rank <= 2 else 0.25
         if (bend > limit * span + (1e-4 * self.lengths.min(axis=1)) ** 2).any():
-            raise Unresolved(
+            # More nodes put off a tear only a little: exponential stretching outruns them.
+            hopeless = self.rank == 1 and len(neighbours) > 150 and time < self.horizon / 12
+            raise (ConvergenceError if hopeless else Unresolved)(
                 f"By t = {time:.4g} the flow has torn the law apart: neighbouring points of the start have gone "
                 "separate ways, as they do between the modes of a multimodal target."
+                + " Ask for earlier times, or use fluctuation.estimate."
+                * hopeless
             )
 
 
 def evolve(
-    rate: Callable[[np.ndarray], np.ndarray], state: np.ndarray, scales: np.ndarray, times: np.ndarray, accuracy: float
+    rate: Callable[[np.ndarray], np.ndarray],
+    state: np.ndarray,
+    scales: np.ndarray,
+    times: np.ndarray,
+    accuracy: float,
+    check: Callable[[np.ndarray, float], None] = lambda state, time: None,
 ) -> Iterator[np.ndarray]:
     """The solution of state' = rate(state) at each of `times`, from 0, by Dormand and Prince's method of order 8."""
     span = times[-1] or 1.0  # the solver's first step assumes a time scale of about one
@@ -126,11 +136,12 @@ def evolve(
                     f"The flow blows up at t = {solver.t * span:.4g}, or its force is not finite there. The limit "
                     "includes the far tails of the start, which a finite cloud may never sample."
                 )
-            if solver.nfev > _MOST_EVALUATIONS:
+            if solver.nfev > min(_MOST_EVALUATIONS, _MOST_PAIRS / state.shape[1] ** 2):
                 raise ConvergenceError(
                     f"The flow is too stiff, or its force is discontinuous: {solver.nfev:,} evaluations reached only "
-                    f"t = {solver.t * span:.4g}. Ask for earlier times."
+                    f"t = {solver.t * span:.4g}. Ask for earlier times, or use fluctuation.estimate."
                 )
+            check(solver.y.reshape(state.shape), solver.t * span)
         if solver.t > time:
             dense = dense or solver.dense_output()
         yield (solver.y if solver.t == time else dense(time)).reshape(state.shape)  # type: ignore[misc]

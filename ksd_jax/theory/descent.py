@@ -25,6 +25,9 @@ def _diagonalise(problem: Problem, nodes: Nodes) -> tuple[np.ndarray, ...]:
     """The Stein kernel's matrix, the rates, the modes of displacement, and the force on each from each direction."""
     blocks = matrices.second_order(problem.dynamics.interaction, nodes.points, nodes.points, nodes.weights)
     forces, stiffness = _in_units(nodes, blocks.slopes, blocks.mixed)
+    # The Hessian of V vanishes at the target. On nodes it is the error of their sums, and cancels that of `mixed`.
+    rows = np.arange(len(nodes.weights))
+    stiffness.reshape(blocks.mixed.shape)[:, rows, :, rows] += blocks.curvature.transpose(2, 0, 1) * (problem.dim <= 2)
     rates, modes = np.linalg.eigh(stiffness)
     return blocks.values, np.maximum(rates[::-1], 0), modes[:, ::-1], (modes.T @ forces)[::-1]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ksd_jax.theory import matrices, quadrature, smoothness
+from ksd_jax.theory import matrices, smoothness
 from ksd_jax.theory.characteristics import Flow, evolve
 from ksd_jax.theory.problem import Problem
 from ksd_jax.theory.quadrature import Nodes
@@ -43,7 +43,13 @@ def norm_blocks(problem: Problem, x: np.ndarray, rough: bool) -> tuple[np.ndarra
         return values[1:-1, 1:-1], difference(values)[:, 1:-1], difference(difference(values).T)
     points = problem.wrap(x.T)
     values, slopes, mixed, _ = matrices.second_order(problem.norm, points, points, np.zeros(len(points)))
-    return values, slopes.reshape(x.size, -1), mixed.reshape(x.size, -1)
+    mixed = mixed.reshape(x.size, -1)
+    if problem.dim == 1 and len(points) > 4 and smoothness.has_crease(problem.norm, points):
+        # Gregory's correction to the trapezoid rule, on each side of the diagonal.
+        rows = np.arange(2, len(points) - 2)
+        beside = lambda k: mixed[rows, rows - k] + mixed[rows, rows + k]
+        mixed[rows, rows] += (4 * beside(1) - beside(2) - 3 * beside(0)) / 24
+    return values, slopes.reshape(x.size, -1), mixed
 
 
 def perturbations(nodes: Nodes, directions: np.ndarray) -> np.ndarray:
@@ -70,13 +76,13 @@ def _directions(flow: Flow, times: np.ndarray, accuracy: float) -> np.ndarray:
             sketches.append(forces / size)
         return -gradient
 
-    shifts = evolve(rate, np.zeros_like(flow.start), flow.lengths, times, min(1e-4, 100 * accuracy))
-    for time, shift in zip(times, shifts, strict=True):
-        flow.check_untorn(flow.start + shift, time)
+    list(
+        evolve(rate, np.zeros_like(flow.start), flow.lengths, times[-1:], min(1e-4, 100 * accuracy), flow.check_untorn)
+    )
     sketch = np.concatenate([np.zeros((1, len(root))), *sketches[:: 1 + len(sketches) // 400]])
     powers, vectors = np.linalg.eigh(sketch.T @ sketch)
     rank = max(1, np.sum(powers > max(accuracy**1.5, 1e-15) * powers[-1]))
-    if rank <= _MOST_DIRECTIONS + _PROBES or quadrature.intrinsic_dim(flow.problem.law) <= 2:
+    if rank <= _MOST_DIRECTIONS + _PROBES or flow.rank <= 2:
         return vectors[:, -rank:]
     rest = vectors[:, :-_MOST_DIRECTIONS]
     probes = rest @ rng.choice([-1.0, 1.0], (rest.shape[1], _PROBES)) / np.sqrt(_PROBES)
@@ -98,14 +104,14 @@ def tangents(flow: Flow, changes: np.ndarray, times: np.ndarray, accuracy: float
     count = changes.shape[1]
     state = np.zeros((*flow.start.shape, 1 + count))
     scales = flow.lengths[..., None] / np.sqrt(1 + count)  # the solver takes the mean over columns
-    for time, values in zip(times, evolve(rate, state, scales, times, accuracy), strict=True):
-        flow.check_untorn(positions := flow.start + values[..., 0], time)
-        yield positions, values[..., 1:]
+    check = lambda state, time: flow.check_untorn(state[..., 0], time)
+    for values in evolve(rate, state, scales, times, accuracy, check):
+        yield flow.start + values[..., 0], values[..., 1:]
 
 
 def curves(problem: Problem, times: np.ndarray, rough: bool, nodes: Nodes, level: Level) -> np.ndarray:
     """The interacting and the independent fluctuation on these nodes."""
-    flow, columns = Flow(problem, nodes), []
+    flow, columns = Flow(problem, nodes, times[-1]), []
     changes = perturbations(nodes, _directions(flow, times, level.accuracy))
     for x, tangent in tangents(flow, changes, times, level.accuracy):
         dipoles = (nodes.weights[:, None] * tangent).reshape(x.size, -1)

@@ -10,6 +10,7 @@ where J is the equation's Jacobian and R is the part of J that comes from the ch
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ksd_jax.systems.grids import Grid
 from ksd_jax.theory import boxes, matrices, spectral
 from ksd_jax.theory.extrapolation import State, extrapolate
 from ksd_jax.theory.problem import Problem
-from ksd_jax.theory.quadrature import Cells
+from ksd_jax.theory.quadrature import Bins
 from ksd_jax.theory.refinement import ConvergenceError, Level, Unresolved, ladder
 
 LEVELS = {
@@ -27,53 +28,78 @@ LEVELS = {
 _MOST_STEPS = 4000
 
 
+class _Field(NamedTuple):
+    """The gradient of the potential (d, M) and of the interaction (d, M, M) at the nodes."""
+
+    gradient: np.ndarray
+    slopes: np.ndarray
+
+    def drift(self, masses: np.ndarray) -> np.ndarray:
+        return -self.gradient - self.slopes @ masses
+
+
 class _Equation:
     """The equation in one box. A state is the masses, and optionally the excess."""
 
     def __init__(self, problem: Problem, grid: Grid) -> None:
-        nodes, axes, self.grid = grid.nodes, range(problem.dim), grid
-        self.slopes = matrices.first_order(problem.dynamics.interaction, nodes, nodes)[1]
-        self.gradient = matrices.derivatives(problem.dynamics.potential, nodes)[0]
-        if not (np.isfinite(self.gradient).all() and np.isfinite(self.slopes).all()):
+        self.problem, self.grid, axes, still = problem, grid, range(problem.dim), np.zeros(problem.dim)
+        self.field, self.identity = self._field(still, 0.0), np.eye(grid.size**problem.dim)
+        if not all(np.isfinite(part).all() for part in self.field):
             raise ConvergenceError("The force is not finite everywhere that the law reaches. Use fluctuation.estimate.")
+        heat = lambda k: -(k**2) / problem.beta
         self.derivatives = [spectral.operator(grid, axis, lambda k: 1j * k) for axis in axes]
-        self.identity, heat = np.eye(len(nodes)), lambda k: -(k**2) / float(problem.dynamics.beta)  # type: ignore[arg-type]
         self.diffusion = sum(spectral.along(spectral.operator(grid, axis, heat), axis, self.identity) for axis in axes)
         self.advection = [spectral.along(self.derivatives[axis], axis, self.identity) for axis in axes]
 
+    def _field(self, velocity: np.ndarray, time: float) -> _Field:
+        """As seen from the box, after it has travelled for this long."""
+        nodes, dynamics = self.grid.nodes + time * velocity, self.problem.dynamics
+        gradient = matrices.derivatives(dynamics.potential, nodes)[0] + velocity[:, None]
+        return _Field(gradient, matrices.first_order(dynamics.interaction, nodes, nodes)[1])
+
     def _divergence(self, flux: np.ndarray) -> np.ndarray:
-        return sum(spectral.along(matrix, axis, flux[axis]) for axis, matrix in enumerate(self.derivatives))  # type: ignore[return-value]
+        return np.sum(
+            [spectral.along(matrix, axis, flux[axis]) for axis, matrix in enumerate(self.derivatives)], axis=0
+        )
 
-    def rate(self, masses: np.ndarray) -> np.ndarray:
-        return self._divergence((self.gradient + self.slopes @ masses) * masses) + self.diffusion @ masses
+    def _rate(self, field: _Field, masses: np.ndarray) -> np.ndarray:
+        return self.diffusion @ masses - self._divergence(field.drift(masses) * masses)
 
-    def jacobian(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """J and R."""
-        response = self._divergence(masses[:, None] * self.slopes)
+    def _jacobian(self, field: _Field, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """J, and R times the covariance of independent particles."""
+        response = self._divergence(masses[:, None] * field.slopes)
         total = response + self.diffusion
-        for matrix, gradient in zip(self.advection, self.gradient + self.slopes @ masses, strict=True):
-            total += matrix * gradient
-        return total, response
+        for matrix, drift in zip(self.advection, field.drift(masses), strict=True):
+            total -= matrix * drift
+        return total, (response - (response @ masses)[:, None]) * masses
 
-    def step(self, state: State, length: float, accuracy: float) -> tuple[State | None, float]:
+    def pace(self, masses: np.ndarray) -> float:
+        """The share of the mass that moves in unit time."""
+        return np.abs(self._rate(self.field, masses)).sum()
+
+    def velocity(self, masses: np.ndarray) -> np.ndarray:
+        """For the box: that of the law's mean if the law mostly travels, and otherwise zero."""
+        mean = self.field.drift(masses) @ masses * boxes.open_axes(self.grid, self.problem.period)
+        rest = self._rate(self.field._replace(gradient=self.field.gradient + mean[:, None]), masses)
+        return mean * (4 * np.abs(rest).sum() < self.pace(masses))
+
+    def step(self, state: State, length: float, velocity: np.ndarray, accuracy: float) -> tuple[State | None, float]:
         """Linearly implicit Euler steps, extrapolated. The excess takes the implicit factor from both sides."""
-        frozen, first_response = self.jacobian(state[0])
-        source = lambda response, masses: (response - (response @ masses)[:, None]) * masses
-        pushed = [frozen @ excess for excess in state[1:]]
+        field_at = lambda time: self._field(velocity, time) if velocity.any() else self.field
+        frozen, first_source = self._jacobian(field_at(0.0), state[0])
+        pushed = frozen @ state[1] if state[1:] else None
 
         def substeps(count: int) -> State:
-            size, masses, growth = length / count, state[0], None
+            size, masses, growth = length / count, state[0], 0
             inverse = np.linalg.inv(self.identity - size * frozen)
-            for _ in range(count):
-                if pushed and growth is None:
-                    half = size * (pushed[0] + source(first_response, masses))
-                    growth = inverse @ (half + half.T) @ inverse.T
-                elif pushed:
-                    total, response = self.jacobian(masses)
-                    half = size * (pushed[0] + (total - frozen) @ (state[1] + growth) + source(response, masses))
+            for index in range(count):
+                field = field_at(index * size)
+                if pushed is not None:
+                    total, source = self._jacobian(field, masses) if index else (None, first_source)
+                    half = size * (pushed + source + ((total - frozen) @ (state[1] + growth) if index else 0))
                     growth = inverse @ (growth + half + half.T) @ inverse.T
-                masses = masses + size * inverse @ self.rate(masses)
-            return (masses, state[1] + growth) if pushed else (masses,)
+                masses = masses + size * inverse @ self._rate(field, masses)
+            return masses, *(excess + growth for excess in state[1:])
 
         with np.errstate(over="ignore", invalid="ignore"):
             return extrapolate(substeps, _distance, accuracy)
@@ -84,45 +110,45 @@ def _distance(first: State, second: State) -> float:
 
 
 def evolve(
-    problem: Problem, times: np.ndarray, cells: Cells | None, level: Level, covariance: bool
+    problem: Problem, times: np.ndarray, bins: Bins | None, level: Level, covariance: bool
 ) -> Iterator[tuple[Grid, State]]:
-    """The box and the state at each time. `cells` holds draws of a start that has no formula."""
+    """The box and the state at each time. `bins` holds draws of a start that has no formula."""
     earliest, period, accuracy = times[times > 0].min(initial=times[-1] or 1.0), problem.period, level.accuracy
-    grid, masses = boxes.tabulate(problem, cells, level, 0.01 * np.sqrt(earliest / float(problem.dynamics.beta)))  # type: ignore[arg-type]
+    grid, masses = boxes.tabulate(problem, bins, level, 0.01 * np.sqrt(earliest / problem.beta))
     state: State = (masses, np.zeros((len(masses),) * 2))[: 1 + covariance]
     equation, now, steps = _Equation(problem, grid), 0.0, 0
-    length = 0.1 / max(np.abs(equation.rate(masses)).sum(), 0.1 / earliest)
+    length = 0.1 / max(equation.pace(masses), 0.1 / earliest)
     for time in times:
         while now < time:
             if (steps := steps + 1) > _MOST_STEPS + len(times) or now + length == now:
                 raise ConvergenceError(
-                    f"The law blows up, or travels thousands of times its width: {steps:,} steps reached only "
-                    f"t = {now:.4g}. Ask for earlier times, or use fluctuation.estimate."
+                    f"The law blows up, or changes very fast: {steps:,} steps reached only t = {now:.4g}. "
+                    "Ask for earlier times, or use fluctuation.estimate."
                 )
-            taken = (time - now) / np.ceil((time - now) / length / 1.05)
-            trial, factor = equation.step(state, taken, accuracy)
-            if trial is not None:
-                first, last = boxes.extent(grid, trial[0], 100 * accuracy)
-                if (boxes.open_axes(grid, period) & ((first == 0) | (last == grid.size - 1))).any():
-                    trial, factor = None, 0.5  # mass has reached an end of the box
-                    if np.abs(equation.rate(state[0])).sum() * taken < 1e-3 * accuracy:
-                        raise Unresolved("The law has tails far longer than its finest features.")
-            length = max(length, taken * factor) if trial is not None and factor > 1 else taken * factor
+            taken, velocity = (time - now) / np.ceil((time - now) / length / 1.05), equation.velocity(state[0])
+            trial, factor = equation.step(state, taken, velocity, accuracy)
+            if trial is not None and boxes.spills(grid, trial[0], accuracy, period):
+                trial, factor = None, 0.5
+                if equation.pace(state[0]) * taken < 1e-3 * accuracy:
+                    raise Unresolved("The law has tails far longer than its finest features.")
+            length = max(length, taken * factor) if factor > 1 else taken * factor
             if trial is None:
                 continue
             state, now = trial, time if taken == time - now else now + taken
+            grid = Grid(grid.lower + taken * velocity, grid.upper + taken * velocity, grid.size)
             if box := boxes.refit(grid, state[0], accuracy, period):
                 move = partial(boxes.carry, grid, box, period)
-                masses = move(state[0])
+                grid, masses = box, move(state[0])
                 state = (masses / masses.sum(), *(move(move(excess).T) for excess in state[1:]))
-                grid, equation = box, _Equation(problem, box)
+            if box or velocity.any():
+                equation = _Equation(problem, grid)
         yield grid, state
 
 
-def curves(problem: Problem, times: np.ndarray, cells: Cells | None, level: Level) -> np.ndarray:
+def curves(problem: Problem, times: np.ndarray, bins: Bins | None, level: Level) -> np.ndarray:
     """The interacting and the independent fluctuation at one resolution."""
     columns = []
-    for grid, (masses, excess) in evolve(problem, times, cells, level, covariance=True):
+    for grid, (masses, excess) in evolve(problem, times, bins, level, covariance=True):
         matrix = matrices.centred(matrices.gram(problem.norm, problem.wrap(grid.nodes)), masses)
         independent = masses @ np.diag(matrix)
         columns.append([independent + np.vdot(matrix, excess), independent])

@@ -49,7 +49,7 @@ def _sources(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
 
 def _energy(problem: Problem, points: np.ndarray) -> np.ndarray:
     """beta U."""
-    dynamics, beta = problem.dynamics, float(problem.dynamics.beta)  # type: ignore[arg-type]
+    dynamics, beta = problem.dynamics, problem.beta
     return (
         _confinement(dynamics, beta, points) + beta * matrices.sums(dynamics.interaction, points, *_sources(problem))[0]
     )
@@ -111,7 +111,7 @@ def _grid(problem: Problem, size: int, depth: float) -> Grid:
 
 def _matrix(problem: Problem, grid: Grid, held: np.ndarray) -> np.ndarray:
     """A between the held nodes. Each axis couples the nodes of one line of the grid at a time."""
-    beta, matrix = float(problem.dynamics.beta), np.zeros((held.sum(),) * 2)  # type: ignore[arg-type]
+    beta, matrix = problem.beta, np.zeros((held.sum(),) * 2)
     numbers = np.where(held, np.cumsum(held) - 1, -1)
     for axis, step in enumerate(grid.spacing):
         shift = spectral.operator(grid, axis, lambda k, step=step: np.exp(0.5j * k * step))  # type: ignore[misc]
@@ -136,7 +136,7 @@ def diagonalise(problem: Problem, level: Level, extra_depth: float = 0.0) -> Bas
     matrix, root = _matrix(problem, grid, held), nodes.root
     image, largest = matrix @ root, np.abs(matrix).sum(axis=1).max()
     narrowest = np.min(nodes.weights @ (nodes.points - nodes.weights @ nodes.points) ** 2)
-    if not float(problem.dynamics.beta) * narrowest * (root @ image) < 0.1 or len(root) < 8:  # type: ignore[arg-type]
+    if not problem.beta * narrowest * (root @ image) < 0.1 or len(root) < 8:
         raise Unresolved("The equilibrium has peaks far narrower than its extent, or the potential has a wall.")
     # Lift the constant to the top of the spectrum. At the bottom, rounding would mix it with a slow mode.
     matrix += np.outer(root, (root @ image + 2 * largest) * root - image) - np.outer(image, root)

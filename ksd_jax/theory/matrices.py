@@ -26,8 +26,9 @@ class Blocks(NamedTuple):
     curvature: np.ndarray
 
 
-def _side(dim: int) -> int:
-    return 128 if dim == 2 else 64
+def _side(points: np.ndarray) -> int:
+    """Of a tile. Many nodes on the line are worth a second executable."""
+    return 128 if points.shape[1] == 2 or (points.shape[1] == 1 and len(points) > 320) else 64
 
 
 def _differentiate(function: Callable[[Array], Any], points: Array) -> Any:
@@ -49,16 +50,16 @@ def _second_order(kernel: Kernel, x: Array, y: Array, weights: Array) -> tuple[A
     return values, slopes, mixed.transpose(1, 2, 0, 3), matmul(curvature, weights)
 
 
-def _tiles(points: np.ndarray) -> list[tuple[slice, int, np.ndarray]]:
+def _tiles(points: np.ndarray, side: int) -> list[tuple[slice, int, np.ndarray]]:
     """The rows of each tile, their number, and the tile, filled with copies of the last point."""
-    side, count = _side(points.shape[1]), len(points)
+    count = len(points)
     rows = lambda k: np.minimum(np.arange(k, k + side), count - 1)
     return [(slice(k, k + side), min(side, count - k), points[rows(k)]) for k in range(0, count, side)]
 
 
 def _first_tiles(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[slice, slice, Any, Any]]:
-    right = _tiles(y)
-    for rows, n, left in _tiles(x):
+    right = _tiles(y, _side(x))
+    for rows, n, left in _tiles(x, _side(x)):
         pending = [_first_order(kernel, left, tile) for *_, tile in right]
         for (columns, m, _), (values, slopes) in zip(right, pending, strict=True):
             yield rows, columns, np.asarray(values)[:n, :m], np.asarray(slopes)[:, :n, :m]
@@ -89,8 +90,8 @@ def second_order(kernel: Kernel | None, x: np.ndarray, y: np.ndarray, weights: n
     (count, dim), other = x.shape, len(y)
     shapes = (count, other), (dim, count, other), (dim, count, dim, other), (dim, dim, count)
     values, slopes, mixed, curvature = blocks = Blocks(*map(np.zeros, shapes))
-    right, padded = _tiles(y), np.concatenate([weights, np.zeros(_side(dim))])
-    for rows, n, left in _tiles(x) if kernel else ():
+    right, padded = _tiles(y, _side(x)), np.concatenate([weights, np.zeros(_side(x))])
+    for rows, n, left in _tiles(x, _side(x)) if kernel else ():
         pending = [_second_order(kernel, left, tile, padded[columns]) for columns, _, tile in right]
         for (columns, m, _), results in zip(right, pending, strict=True):
             tile = Blocks(*map(np.asarray, results))
@@ -109,7 +110,7 @@ def derivatives(function: Lifted | None, points: np.ndarray) -> tuple[np.ndarray
     """The gradient (d, n) and the Hessian (d, d, n) of a function of one point."""
     count, dim = points.shape
     gradients, hessians = np.zeros((dim, count)), np.zeros((dim, dim, count))
-    for rows, n, tile in _tiles(points) if function else ():
+    for rows, n, tile in _tiles(points, 128) if function else ():
         results = map(np.asarray, _gradients_and_hessians(function, tile))
         gradients[:, rows], hessians[..., rows] = (result[..., :n] for result in results)
     return gradients, hessians

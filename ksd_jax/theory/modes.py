@@ -26,7 +26,7 @@ CRITICAL = 1e-7  # a margin of stability that the equilibrium's own error could 
 def _coupling_and_gram(problem: Problem, basis: Basis) -> tuple[np.ndarray, np.ndarray]:
     points = basis.nodes.points
     interaction = basis.project(matrices.gram(problem.dynamics.interaction, points))
-    coupling = float(problem.dynamics.beta) * interaction  # type: ignore[arg-type]
+    coupling = problem.beta * interaction
     if problem.own_norm:
         return coupling, np.sign(np.trace(interaction)) * interaction
     return coupling, basis.project(matrices.gram(problem.norm, problem.wrap(points)))

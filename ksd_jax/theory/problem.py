@@ -79,6 +79,11 @@ class Problem(NamedTuple):
         return self.dynamics.beta is not None
 
     @property
+    def beta(self) -> float:
+        """Infinite for a flow."""
+        return float(getattr(self.system, "beta", np.inf))
+
+    @property
     def period(self) -> np.ndarray | None:
         return None if self.dynamics.period is None else np.asarray(self.dynamics.period)
 

@@ -16,8 +16,7 @@ from ksd_jax.theory.problem import Problem
 from ksd_jax.theory.refinement import Level
 from ksd_jax.tracing import lift, scalar_valued
 
-_STRETCH = 4.0  # a target's lattice is even within this many of its widths, and geometric beyond
-_DRAWS = 2**17
+_STRETCH = 5.0  # a target's lattice is even within this many of its widths, and ever wider beyond
 
 
 class Nodes(NamedTuple):
@@ -46,17 +45,15 @@ def has_density(problem: Problem) -> bool:
     return problem.at_target or isinstance(problem.law, Normal | Uniform | Equilibrium)
 
 
-def _lattice(place: Callable[[Grid], tuple[np.ndarray, np.ndarray]], box: Grid, level: Level) -> Nodes:
+def _lattice(place: Callable[[Grid], tuple[np.ndarray, np.ndarray]], probe: Grid, level: Level) -> Nodes:
     """The trapezoid rule where the mass is. `place` gives the points of a grid and their log-weights."""
-    depth, dim, fill = 7 - np.log(level.accuracy), len(box.lower), 1.0
-    for size in (box.size, 0):
-        grid = box._replace(size=size or min(int((level.size / fill) ** (1 / dim)), int(2**20 ** (1 / dim))))
-        points, logs = place(grid)
-        held = logs > logs.max() - depth
-        if size:
-            corners = grid.nodes[held].min(axis=0) - grid.spacing, grid.nodes[held].max(axis=0) + grid.spacing
-            lower, upper = np.maximum(corners[0], box.lower), np.minimum(corners[1], box.upper)
-            box, fill = Grid(lower, upper, 0), held.sum() * np.prod(grid.spacing / (upper - lower))
+    depth, logs = 7 - np.log(level.accuracy), place(probe)[1]
+    inside = probe.nodes[logs > logs.max() - depth]
+    lower = np.maximum(inside.min(axis=0) - probe.spacing, probe.lower)
+    upper = np.minimum(inside.max(axis=0) + probe.spacing, probe.upper)
+    fill = len(inside) * np.prod(probe.spacing / (upper - lower))
+    points, logs = place(Grid(lower, upper, int((level.size / fill) ** (1 / len(lower)))))
+    held = logs > logs.max() - depth
     held[np.argsort(-logs)[level.size :]] = False
     return Nodes(points[held], special.softmax(logs[held]))
 
@@ -90,12 +87,13 @@ def _target(problem: Problem) -> Callable[[Level], Nodes]:
     width = _STRETCH * (upper - lower) / 2.56
 
     def place(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        points = centre + width * np.sinh(grid.nodes)
-        return points, log_density(points) + np.log(np.cosh(grid.nodes)).sum(axis=1)
+        inner = np.sinh(grid.nodes)
+        points = centre + width * np.sinh(inner)
+        return points, log_density(points) + np.log(np.cosh(inner) * np.cosh(grid.nodes)).sum(axis=1)
 
     law = problem.law
     reach = np.array(law.grid[:2]) - centre if isinstance(law, Equilibrium) else np.outer([-1e10, 1e10], width)
-    return partial(_lattice, place, Grid(*np.arcsinh(reach / width), {1: 2048, 2: 128}[problem.dim]))
+    return partial(_lattice, place, Grid(*np.arcsinh(np.arcsinh(reach / width)), {1: 2048, 2: 128}[problem.dim]))
 
 
 def rule(problem: Problem) -> Callable[[Level], Nodes]:
@@ -111,9 +109,13 @@ def _draw(law: Law, seed: jax.Array, count: int) -> jax.Array:
     return law.draw(noise.as_key(seed), count, np.float64)
 
 
-def draws(law: Law, replicate: int, count: int = _DRAWS) -> np.ndarray:
+def draws(law: Law, replicate: int, count: int) -> np.ndarray:
     seed = np.random.SeedSequence(replicate).generate_state(2)
     return np.asarray(_draw(law.bind(np.float64, (count,)), seed, count))
+
+
+def _moments(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return points.mean(axis=0), np.atleast_2d(np.cov(points.T, ddof=0))
 
 
 def _with_moments(nodes: Nodes, mean: np.ndarray, covariance: np.ndarray) -> Nodes:
@@ -126,37 +128,48 @@ def _with_moments(nodes: Nodes, mean: np.ndarray, covariance: np.ndarray) -> Nod
     return nodes._replace(points=mean + (left @ right / nodes.root[:, None]) @ (axes * lengths).T * scale)
 
 
-class Cells:
-    """Draws in a binary tree of cells, each split at its mean along its widest axis."""
+class Bins:
+    """Many draws on the line or the plane, as the means of even bins that widen in the tails."""
 
     def __init__(self, points: np.ndarray) -> None:
-        self.points, self._labels = points, [np.zeros(len(points), int)]
-        self._moments = points.mean(axis=0), np.atleast_2d(np.cov(points.T, ddof=0))
+        self.points, self._moments = points, _moments(points)
+        lower, centre, upper = np.quantile(points[:4096], [0.02, 0.5, 0.98], axis=0)
+        unit = np.arcsinh((points - centre) / np.where(upper > lower, 2 * (upper - lower), 1))
+        self._unit = (unit - unit.min(axis=0)) / (np.ptp(unit, axis=0) * (1 + 1e-9) + 1e-300)
 
-    def _means(self, labels: np.ndarray, values: np.ndarray) -> np.ndarray:
-        counts = np.maximum(np.bincount(labels), 1)
-        return np.stack([np.bincount(labels, column) / counts for column in values.T], axis=1)
+    def _labels(self, size: int) -> np.ndarray:
+        return (self._unit * size).astype(int) @ size ** np.arange(self._unit.shape[1])
 
     def nodes(self, count: int) -> Nodes:
-        """One node for each of at most `count` cells: its mean on the line and the plane, and otherwise a member."""
-        while len(self._labels) < count.bit_length():
-            labels = self._labels[-1]
-            offsets = self.points - self._means(labels, self.points)[labels]
-            widest = self._means(labels, offsets**2).argmax(axis=1)[labels]
-            self._labels.append(2 * labels + (offsets[np.arange(len(labels)), widest] > 0))
-        labels = self._labels[count.bit_length() - 1]
-        used = np.flatnonzero(sizes := np.bincount(labels))
-        if self.points.shape[1] <= 2:
-            points = self._means(labels, self.points)[used]
-        else:
-            points = self.points[np.unique(labels, return_index=True)[1]]
-        return _with_moments(Nodes(points, sizes[used] / len(labels)), *self._moments)
+        """About `count` nodes, or fewer for a law of a few atoms."""
+        dim = self.points.shape[1]
+        size = int(count ** (1 / dim))
+        for _ in range(2):  # empty bins are free
+            filled = np.count_nonzero(np.bincount(self._labels(size)))
+            size = int(size * min(count / filled, 16) ** (1 / dim))
+        used = np.flatnonzero(sizes := np.bincount(labels := self._labels(size)))
+        totals = np.stack([np.bincount(labels, column - column[0])[used] for column in self.points.T], axis=1)
+        return _with_moments(
+            Nodes(self.points[0] + totals / sizes[used, None], sizes[used] / len(labels)), *self._moments
+        )
+
+
+def _stratified(points: np.ndarray, count: int) -> Nodes:
+    """One of the draws from each of `count` cells, made by halving every cell along its widest axis."""
+    cells = points[None]
+    while len(cells) < count:
+        keys = np.take_along_axis(cells, cells.var(axis=1).argmax(axis=1)[:, None, None], axis=2)
+        upper = (keys > np.median(keys, axis=1, keepdims=True)).astype(np.int8)
+        cells = np.take_along_axis(cells, upper.argsort(axis=1, kind="stable"), axis=1).reshape(
+            2 * len(cells), -1, points.shape[1]
+        )
+    return _with_moments(Nodes(cells[:, 0], np.full(count, 1 / count)), *_moments(points))
 
 
 def scatter(law: Law, replicate: int) -> Callable[[int], Nodes]:
     """Randomised nodes in any dimension: Sobol' points where the law allows, and otherwise stratified draws."""
     if not isinstance(law, Normal | Uniform):
-        return Cells(draws(law, replicate, 2**13)).nodes
+        return partial(_stratified, draws(law, replicate, 2**14))
 
     def nodes(count: int) -> Nodes:
         cube, weights = stats.qmc.Sobol(law.dim, seed=replicate).random(count) + 2.0**-31, np.full(count, 1 / count)

@@ -8,7 +8,7 @@ import numpy as np
 Solution = TypeVar("Solution")
 
 AIM, ACCEPTABLE = 1e-6, 1e-3
-_FLOOR = 1e-6  # values below this share of the first are judged in absolute terms
+_FLOOR = 1e-6  # of the largest value in the last row; smaller values are judged in absolute terms
 
 
 class ConvergenceError(RuntimeError):
@@ -33,9 +33,9 @@ class Level(NamedTuple):
     dear: bool
 
 
-def ladder(sizes: Sequence[int], accuracy: float, dear_from: int) -> list[Level]:
-    """Levels whose accuracy tightens from the given one."""
-    return [Level(size, max(accuracy / 4**k, 1e-11), size >= dear_from) for k, size in enumerate(sizes)]
+def ladder(sizes: Sequence[int], accuracy: float, dear_from: int, gain: float = 4.0) -> list[Level]:
+    """Levels whose accuracy starts at the given one, and tightens by `gain` each time."""
+    return [Level(size, max(accuracy / gain**k, 1e-11), size >= dear_from) for k, size in enumerate(sizes)]
 
 
 def relative_change(old: np.ndarray, new: np.ndarray) -> float:
@@ -43,7 +43,8 @@ def relative_change(old: np.ndarray, new: np.ndarray) -> float:
     differ = old != new
     if not (np.isfinite(old[differ]) & np.isfinite(new[differ])).all():
         return np.inf
-    scale = np.maximum(np.abs(new[differ]), _FLOOR * np.abs(new.flat[0]) + 1e-300)
+    floor = _FLOOR * np.abs(np.atleast_2d(new)[-1]).max() + 1e-300
+    scale = np.maximum(np.abs(new[differ]), floor)
     return float(np.max(np.abs(new[differ] - old[differ]) / scale, initial=0))
 
 

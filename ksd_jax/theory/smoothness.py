@@ -41,3 +41,12 @@ def has_jump(problem: Problem, kernel: Kernel | None, order: int, points: np.nda
     lower, upper = points.min(axis=0), points.max(axis=0)
     margin = 0.01 * (upper - lower)  # to cross the seam of a torus
     return _jumps_along(problem, kernel, order, np.array([lower - margin, upper + margin]))
+
+
+def has_crease(kernel: Kernel | None, points: np.ndarray) -> bool:
+    """Whether, on the line, the mixed derivative has a kink where the two points meet, as Matern's Stein kernel does."""
+    middle, step = points[len(points) // 2], points[len(points) // 2 + 1] - points[len(points) // 2]
+    others = middle + step / 64 * np.array([[0], [-1], [1], [-2], [2]])
+    row = matrices.second_order(kernel, middle[None], others, np.zeros(len(others))).mixed.ravel()
+    near, far = (row[1:] - row[0]).reshape(2, 2).sum(axis=1)
+    return bool(abs(far) > 1e-9 * abs(row[0]) and abs(far - 2 * near) < abs(far) / 4)

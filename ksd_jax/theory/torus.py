@@ -1,13 +1,13 @@
 """The uniform law on a torus, where each Fourier mode fluctuates on its own."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
 from ksd_jax.fourier import Fourier, Mode
-from ksd_jax.kernels import Kernel
 from ksd_jax.systems import forces
 from ksd_jax.theory import averaging, matrices, smoothness
 from ksd_jax.theory.averaging import Curves
@@ -42,8 +42,9 @@ def interaction_series(problem: Problem) -> Series | None:
     return _add_up(terms)  # type: ignore[arg-type]
 
 
-def _norm_series(norm: Kernel, period: np.ndarray) -> Series | None:
-    fits = lambda term: isinstance(term, Fourier) and np.allclose(term.period, period, 1e-6, 0)
+def _norm_series(problem: Problem) -> Series | None:
+    norm: Any = problem.norm
+    fits = lambda term: isinstance(term, Fourier) and np.allclose(term.period, problem.period, 1e-6, 0)
     return _add_up(list(norm.terms())) if all(fits(term) for _, term in norm.terms()) else None  # type: ignore[arg-type]
 
 
@@ -53,7 +54,7 @@ def _wave_vectors(problem: Problem, series: Series) -> np.ndarray:
 
 def _variances(problem: Problem, series: Series, times: np.ndarray) -> np.ndarray:
     """The variance of each mode (times, modes), over that of independent particles."""
-    temperature = 1 / float(problem.dynamics.beta) if problem.noisy else 0.0  # type: ignore[arg-type]
+    temperature = 1 / problem.beta
     squares, margins = (
         np.sum(_wave_vectors(problem, series) ** 2, axis=1),
         temperature + np.array([*series.values()]) / 2,
@@ -71,10 +72,7 @@ def _variances(problem: Problem, series: Series, times: np.ndarray) -> np.ndarra
 
 def curves(problem: Problem, series: Series, times: np.ndarray, tolerance: float | None) -> Curves:
     """In closed form for a norm that is a cosine series. Any other is projected on the interaction's modes."""
-    assert problem.norm is not None and problem.period is not None
-    weights = (
-        {mode: abs(c) for mode, c in series.items()} if problem.own_norm else _norm_series(problem.norm, problem.period)
-    )
+    weights = {mode: abs(c) for mode, c in series.items()} if problem.own_norm else _norm_series(problem)
     if weights is not None:
         seen = {mode: weight for mode, weight in weights.items() if weight > 0}
         variances = _variances(problem, {mode: series.get(mode, 0.0) for mode in seen}, times)
