@@ -81,7 +81,7 @@ def _directions(flow: Flow, times: np.ndarray, accuracy: float) -> np.ndarray:
     )
     sketch = np.concatenate([np.zeros((1, len(root))), *sketches[:: 1 + len(sketches) // 400]])
     powers, vectors = np.linalg.eigh(sketch.T @ sketch)
-    rank = max(1, np.sum(powers > max(accuracy**1.5, 1e-15) * powers[-1]))
+    rank = max(1, np.sum(powers > max(accuracy ** (1.1 if flow.problem.own_norm else 1.5), 1e-15) * powers[-1]))
     if rank <= _MOST_DIRECTIONS + _PROBES or flow.rank <= 2:
         return vectors[:, -rank:]
     rest = vectors[:, :-_MOST_DIRECTIONS]

@@ -128,7 +128,7 @@ def _matrix(problem: Problem, grid: Grid, held: np.ndarray) -> np.ndarray:
 
 def diagonalise(problem: Problem, level: Level, extra_depth: float = 0.0) -> Basis:
     """Every eigenpair on one grid. High modes reach further into the tails, which `extra_depth` allows for."""
-    depth = 7 - np.log(level.accuracy) + extra_depth
+    depth = level.depth + extra_depth
     grid = _grid(problem, level.size, depth)
     energy = _energy(problem, grid.nodes)
     held = energy < energy.min() + depth

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from ksd_jax.fluctuation import norms
-from ksd_jax.fluctuation.estimation import _bind_norm, _pilot
+from ksd_jax.fluctuation.estimation import _bind_norm
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Sum, matmul
 from ksd_jax.pytree import is_concrete
-from ksd_jax.systems.checks import check_forces
+from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, McKeanVlasov, System, as_system
 from ksd_jax.systems.dynamics import Dynamics
 from ksd_jax.systems.equilibria import is_homogeneous
@@ -114,9 +114,9 @@ def pose(system: System, initial: Any) -> Problem:
     if isinstance(system, McKeanVlasov) and not homogeneous:
         require_grid(system.dimension() if initial is None else as_law(initial).dim)
     law = mean_field_limit(system, initial, 1).law
-    points = np.asarray(_pilot(law.bind(np.float64, (4096,))))
-    if not np.isfinite(points).all():
-        raise ValueError("initial gave draws that are not finite.")
+    points = pilot_draws(law)
+    if initial is None:
+        check_no_wall(system, points)
     uniform = homogeneous and _fills_torus(law, system.period)  # type: ignore[attr-defined]
     at_target = isinstance(system, KSDFlow) and initial is None
     return Problem(system, check_forces(system, points), law, points, at_target, uniform)

@@ -16,7 +16,8 @@ from ksd_jax.theory.problem import Problem
 from ksd_jax.theory.refinement import Level
 from ksd_jax.tracing import lift, scalar_valued
 
-_STRETCH = 5.0  # a target's lattice is even within this many of its widths, and ever wider beyond
+_STRETCH = {1: 5.0, 2: 2.7}  # a target's lattice is even within this many of its widths, and ever wider beyond
+_NORMAL_STRETCH = {1: 1e3, 2: 3.0}
 
 
 class Nodes(NamedTuple):
@@ -47,7 +48,7 @@ def has_density(problem: Problem) -> bool:
 
 def _lattice(place: Callable[[Grid], tuple[np.ndarray, np.ndarray]], probe: Grid, level: Level) -> Nodes:
     """The trapezoid rule where the mass is. `place` gives the points of a grid and their log-weights."""
-    depth, logs = 7 - np.log(level.accuracy), place(probe)[1]
+    depth, logs = level.depth, place(probe)[1]
     inside = probe.nodes[logs > logs.max() - depth]
     lower = np.maximum(inside.min(axis=0) - probe.spacing, probe.lower)
     upper = np.minimum(inside.max(axis=0) + probe.spacing, probe.upper)
@@ -62,8 +63,14 @@ def _normal(law: Normal, level: Level) -> Nodes:
     axes = principal_axes(law)
     if not (rank := axes.shape[1]):
         return Nodes(np.asarray(law.mean)[None], np.ones(1))
-    place = lambda grid: (law.mean + grid.nodes @ axes.T, -np.sum(grid.nodes**2, axis=1) / 2)
-    return _lattice(place, Grid(np.full(rank, -9.0), np.full(rank, 9.0), 256 // rank**2), level)
+    width = _NORMAL_STRETCH[rank]
+
+    def place(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+        z = width * np.sinh(grid.nodes)
+        return law.mean + z @ axes.T, np.sum(np.log(np.cosh(grid.nodes)) - z**2 / 2, axis=1)
+
+    reach = np.full(rank, np.arcsinh(9 / width))
+    return _lattice(place, Grid(-reach, reach, 256 // rank**2), level)
 
 
 def _uniform(law: Uniform, level: Level) -> Nodes:
@@ -84,7 +91,7 @@ def _target(problem: Problem) -> Callable[[Level], Nodes]:
     function = lift(scalar_valued(problem.system.log_density, "log_density"), problem.points[0])  # type: ignore[attr-defined]
     log_density: Function = lambda points: np.nan_to_num(grids.values(function, points), nan=-np.inf, neginf=-np.inf)
     lower, centre, upper = np.quantile(problem.points, [0.1, 0.5, 0.9], axis=0)
-    width = _STRETCH * (upper - lower) / 2.56
+    width = _STRETCH[problem.dim] * (upper - lower) / 2.56
 
     def place(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         inner = np.sinh(grid.nodes)

@@ -32,6 +32,11 @@ class Level(NamedTuple):
     accuracy: float
     dear: bool
 
+    @property
+    def depth(self) -> float:
+        """How far below its peak a log-density is followed. Polynomials weigh the tails, hence the margin."""
+        return -1.4 * np.log(self.accuracy)
+
 
 def ladder(sizes: Sequence[int], accuracy: float, dear_from: int, gain: float = 4.0) -> list[Level]:
     """Levels whose accuracy starts at the given one, and tightens by `gain` each time."""
