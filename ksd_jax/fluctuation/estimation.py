@@ -32,7 +32,6 @@ from ksd_jax.systems.times import as_times
 _GROUP_RUNS, _GROUP_FLOATS = 16, 2**20
 _CPU_BATCH_FLOATS, _ACCELERATOR_BATCH_FLOATS = 2**17, 2**23
 _COPIES = 24  # of a cloud, held during a step
-_pilot = pilot_draws  # theory.problem imports it by this name
 
 
 class Meter(Module):
@@ -63,14 +62,6 @@ class Meter(Module):
             raise runs.SimulationError(f"The norm of a run is not finite at t = {time:.4g}: it blew up.", time)
         values = [squared_distances(products[k, :size, :size], self.pooled) for k, size in enumerate(sizes)]
         return groups.shape[2] * np.concatenate(values), degree
-
-
-def _bind_norm(system: System | None, norm: KernelLike | None, test_function: Any, points: np.ndarray) -> Kernel:
-    if test_function is not None and (norm is not None or not callable(test_function)):
-        raise TypeError("test_function must be a function of one point, and takes the place of norm.")
-    kernel = norms.as_norm(system, norm, points) if test_function is None else norms.Features(test_function)
-    with jax.enable_x64(True):
-        return kernel.bind(jax.ShapeDtypeStruct(points.shape[1:], np.float64))
 
 
 def _hides_equilibrium(norm: Kernel, system: Any, is_default: bool) -> bool:
@@ -253,7 +244,7 @@ def estimate(
     interaction = check_forces(system, points).interaction
     if initial is None:
         check_no_wall(system, points)
-    kernel = _bind_norm(system, norm, test_function, points)
+    kernel = norms.bind(system, norm, test_function, points)
     is_default = norm is None and test_function is None
     meter = Meter(kernel, pooled=not (limit.is_force_free and _hides_equilibrium(kernel, system, is_default)))
 
@@ -335,7 +326,7 @@ def from_clouds(
         return block
 
     points = group("clouds", 0, sizes[0]).reshape(-1, dim)
-    meter = Meter(_bind_norm(None, norm, test_function, points), pooled=True)
+    meter = Meter(norms.bind(None, norm, test_function, points), pooled=True)
     degree = meter.first_degree(points, (sizes[0], count, dim))
     for kind, name in enumerate(arrays):
         for first, size in zip(starts, sizes, strict=True):

@@ -31,10 +31,10 @@ class Features(Kernel):
             return jnp.concatenate([jnp.ravel(leaf).astype(x.dtype) for leaf in jax.tree.leaves(self.function(x))])
 
         lift(scalar_valued(lambda x: features(x).sum(), "test_function"), point)  # so that an error names it
-        return _TracedFeatures(lift(features, point))
+        return TracedFeatures(lift(features, point))
 
 
-class _TracedFeatures(Kernel):
+class TracedFeatures(Kernel):
     function: Lifted
 
     def means(self, cloud: Array) -> Array:
@@ -90,9 +90,18 @@ def as_norm(system: System | None, norm: KernelLike | None, points: np.ndarray) 
     return -kernel
 
 
+def bind(system: System | None, norm: KernelLike | None, test_function: Any, points: np.ndarray) -> Kernel:
+    """The norm, or that of a test function, checked on these points and traced in float64."""
+    if test_function is not None and (norm is not None or not callable(test_function)):
+        raise TypeError("test_function must be a function of one point, and takes the place of norm.")
+    kernel = as_norm(system, norm, points) if test_function is None else Features(test_function)
+    with jax.enable_x64(True):
+        return kernel.bind(jax.ShapeDtypeStruct(points.shape[1:], np.float64))
+
+
 def pair_terms(norm: Kernel) -> Kernel | None:
     """The part of a bound norm that has no finite features."""
-    return forces.without(norm, Fourier, Linear, _TracedFeatures)
+    return forces.without(norm, Fourier, Linear, TracedFeatures)
 
 
 def _plain_products(kernel: Kernel, clouds: Array, diagonal: bool) -> Array:
@@ -120,7 +129,7 @@ def inner_products(norm: Kernel, groups: Array, degree: int, diagonal: bool) -> 
                 moments = lax.map(partial(forces.fourier_moments, term, weights=weights), clouds)
                 coefficients = term.coefficients * np.any(term.modes, axis=1)
                 total += factor * jnp.einsum("rak,k,sak->rs", moments, coefficients, moments)
-            elif isinstance(term, Linear | _TracedFeatures):
+            elif isinstance(term, Linear | TracedFeatures):
                 means = clouds.mean(axis=1) if isinstance(term, Linear) else lax.map(term.means, clouds)
                 total += factor * matmul(means - means[0], (means - means[0]).T)
         if (rest := pair_terms(norm)) and degree:

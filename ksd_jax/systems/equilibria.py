@@ -106,14 +106,14 @@ def _change(old: tuple[Grid, np.ndarray], new: tuple[Grid, np.ndarray], periodic
     return np.inf if unresolved else float(np.abs(moments(*old) - moments(*new)).max())
 
 
-def _confinement(dynamics: Dynamics, beta: float, points: np.ndarray) -> np.ndarray:
+def confining_energy(dynamics: Dynamics, beta: float, points: np.ndarray) -> np.ndarray:
     energy = np.zeros(len(points)) if dynamics.potential is None else grids.values(dynamics.potential, points)
     return np.where(np.isnan(energy), np.inf, beta * np.clip(energy, -1e250, 1e250))
 
 
 def _on_grid(dynamics: Dynamics, beta: float, grid: Grid, wells: np.ndarray, stable: bool) -> Equilibrium | None:
     """Fit the box and refine the grid. Return None if no grid resolves the law."""
-    confinement, dim, periodic = partial(_confinement, dynamics, beta), len(grid.lower), dynamics.period is not None
+    confinement, dim, periodic = partial(confining_energy, dynamics, beta), len(grid.lower), dynamics.period is not None
 
     def pose(grid: Grid) -> FreeEnergy:
         energy = confinement(grid.nodes)
@@ -164,7 +164,7 @@ def _solve(system: McKeanVlasov, dim: int, stable: bool) -> Law:
     with jax.enable_x64(True):
         dynamics = system.bind(dim, np.float64)
     beta, law = float(system.beta), None
-    confinement = partial(_confinement, dynamics, beta)
+    confinement = partial(confining_energy, dynamics, beta)
     if dynamics.period is not None:
         if dim in _FIRST_SIZE:
             grid = Grid(np.zeros(dim), np.asarray(dynamics.period), _FIRST_SIZE[dim])

@@ -48,7 +48,7 @@ class Limit(Module):
         return self.law.draw(key, self.reference_size, dtype)[None] if self.reference_size else None
 
 
-def _fills_torus(law: Law, period: Any) -> bool:
+def fills_torus(law: Law, period: Any) -> bool:
     return isinstance(law, Uniform) and is_concrete(law, period) and np.allclose(law.upper - law.lower, period, 1e-6, 0)
 
 
@@ -83,7 +83,7 @@ def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
     if isinstance(system, KSDFlow):
         if initial is None:
             return Limit(law, is_force_free=True)
-    elif is_homogeneous(system) and _fills_torus(law, system.period):  # type: ignore[attr-defined]
+    elif is_homogeneous(system) and fills_torus(law, system.period):  # type: ignore[attr-defined]
         return Limit(law, is_force_free=True)
     elif system.interaction is None and getattr(system, "mean_field", None) is None:  # type: ignore[attr-defined]
         return Limit(law)

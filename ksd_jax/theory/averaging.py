@@ -14,10 +14,11 @@ Solver = Callable[[Nodes, Level], np.ndarray]
 
 LEVELS = {
     1: ladder((64, 96, 128, 192, 320, 512, 768, 1024), 5e-8, dear_from=512, gain=2.0),
-    2: ladder((256, 384, 640, 1024, 1536, 2304), 1e-4, dear_from=1024),
+    2: ladder((256, 384, 640, 1024, 1536, 2304), 5e-5, dear_from=1024),
 }
 ROUGH: dict[str, Any] = {"erratic": True, "acceptable": 2e-2}  # a jump converges like the spacing
-_REPLICATES, _DRAWS = 8, 2**20
+PLANE: dict[str, Any] = {"acceptable": 5e-3}
+_REPLICATES = 8
 _MOST_COORDINATES = 3200  # of all nodes together, above two dimensions
 
 
@@ -52,7 +53,7 @@ def over_draws(
 ) -> Curves:
     """Refine on a million draws. Their parts, on the coarsest level that works, give the standard error."""
     count = 2 * _REPLICATES // problem.dim
-    parts = [quadrature.draws(problem.law, replicate, _DRAWS // count) for replicate in range(count)]
+    parts = [quadrature.draws(problem.law, replicate, quadrature.DRAWS // count) for replicate in range(count)]
     pooled = Bins(np.concatenate(parts))
     options = {"aim": 5e-4, "acceptable": 5e-3} | options
     values, error = refine(lambda level: solve(pooled, level), ladder, tolerance, **options)
@@ -103,7 +104,7 @@ def over_start(problem: Problem, solve: Solver, tolerance: float | None, rough: 
     """The limit of `solve` as its nodes approach the start."""
     if quadrature.intrinsic_dim(problem.law) > 2:
         return _over_scatter(problem, solve, tolerance)
-    options = ROUGH if rough else {}
+    options = ROUGH if rough else PLANE if quadrature.intrinsic_dim(problem.law) == 2 else {}
     if quadrature.has_density(problem):
         rule = quadrature.rule(problem)
         return Curves(*refine(lambda level: solve(rule(level), level), levels(problem), tolerance, **options))

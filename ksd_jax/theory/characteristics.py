@@ -72,6 +72,19 @@ class Flow:
             mixed += by_points.transpose(1, 0, 3, 2) / self.weights
         return gradient, slopes, hessian + curvature, mixed.reshape(x.size, x.size)
 
+    def positions(
+        self, times: np.ndarray, accuracy: float, observe: Callable[[np.ndarray], None] = lambda slopes: None
+    ) -> Iterator[np.ndarray]:
+        """Theta_t at each time. `observe` sees the derivative in the weights wherever the force is evaluated."""
+
+        def rate(shift: np.ndarray) -> np.ndarray:
+            gradient, slopes = self.gradient(self.start + shift)
+            observe(slopes)
+            return -gradient
+
+        for shift in evolve(rate, np.zeros_like(self.start), self.lengths, times, accuracy, self.check_untorn):
+            yield self.start + shift
+
     @cached_property
     def lengths(self) -> np.ndarray:
         """The scale on which each coordinate of each node is judged: coarser where the node is light."""

@@ -86,7 +86,7 @@ def stein_spectrum(system: KSDFlow, num_modes: int = 16, *, tolerance: float | N
     if (dim := system.dimension()) > 2:
         raise ValueError(f"The spectrum needs one or two dimensions, got {dim}. Use predict or fluctuation.estimate.")
     count, problem = as_count(num_modes, "num_modes"), pose(system, None).measured_by(None)
-    flows.is_rough(problem, problem.points)
+    flows.require_smooth_force(problem, problem.points)
     rule = quadrature.rule(problem)
     leading = lambda values: slice(min(count, np.sum(values > 1e-11 * values[0])))
 

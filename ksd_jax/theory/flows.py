@@ -18,13 +18,17 @@ _FEW_NODES = 192  # up to here, finding the directions that matter costs more th
 _SKETCH_ROWS, _MOST_DIRECTIONS, _PROBES = 24, 128, 32
 
 
-def is_rough(problem: Problem, points: np.ndarray) -> bool:
-    """Whether the norm needs differences in place of derivatives. Raises where nothing will do."""
+def require_smooth_force(problem: Problem, points: np.ndarray) -> None:
     if smoothness.has_jump(problem, problem.dynamics.interaction, 2, points):
         raise ValueError(
             "The central limit theorem needs an interaction with a continuous force (for KSDFlow, a log_density with "
             "two continuous derivatives), and this one has a jump. Smooth it, or use fluctuation.estimate."
         )
+
+
+def is_rough(problem: Problem, points: np.ndarray) -> bool:
+    """Whether the norm needs differences in place of derivatives. Raises where nothing will do."""
+    require_smooth_force(problem, points)
     rough = not problem.own_norm and smoothness.has_jump(problem, problem.norm, 2, points)
     if rough and problem.dim > 1:
         raise ValueError(
@@ -67,21 +71,17 @@ def _directions(flow: Flow, times: np.ndarray, accuracy: float) -> np.ndarray:
     if len(root) <= _FEW_NODES:
         return np.eye(len(root))
 
-    def rate(shift: np.ndarray) -> np.ndarray:
-        gradient, slopes = flow.gradient(flow.start + shift)
-        forces = (rng.standard_normal((_SKETCH_ROWS, *shift.shape)) * root).reshape(_SKETCH_ROWS, -1)
-        forces = forces @ slopes.reshape(shift.size, -1)
+    def observe(slopes: np.ndarray) -> None:
+        mixtures = rng.standard_normal((_SKETCH_ROWS, *flow.start.shape)) * root
+        forces = mixtures.reshape(_SKETCH_ROWS, -1) @ slopes.reshape(-1, len(root))
         forces = (forces - (forces @ flow.weights)[:, None]) * root
         if 0 < (size := np.linalg.norm(forces)) < np.inf:
             sketches.append(forces / size)
-        return -gradient
 
-    list(
-        evolve(rate, np.zeros_like(flow.start), flow.lengths, times[-1:], min(1e-4, 100 * accuracy), flow.check_untorn)
-    )
+    next(flow.positions(times[-1:], min(1e-4, 100 * accuracy), observe))
     sketch = np.concatenate([np.zeros((1, len(root))), *sketches[:: 1 + len(sketches) // 400]])
     powers, vectors = np.linalg.eigh(sketch.T @ sketch)
-    rank = max(1, np.sum(powers > max(accuracy ** (1.1 if flow.problem.own_norm else 1.5), 1e-15) * powers[-1]))
+    rank = max(1, np.sum(powers > max(accuracy ** (1.3 if flow.problem.own_norm else 1.5), 1e-15) * powers[-1]))
     if rank <= _MOST_DIRECTIONS + _PROBES or flow.rank <= 2:
         return vectors[:, -rank:]
     rest = vectors[:, :-_MOST_DIRECTIONS]

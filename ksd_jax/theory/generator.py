@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from ksd_jax.systems import grids
-from ksd_jax.systems.equilibria import Equilibrium, _confinement
+from ksd_jax.systems.equilibria import Equilibrium, confining_energy
 from ksd_jax.systems.grids import Grid
 from ksd_jax.theory import matrices, spectral
 from ksd_jax.theory.problem import Problem
@@ -51,7 +51,8 @@ def _energy(problem: Problem, points: np.ndarray) -> np.ndarray:
     """beta U."""
     dynamics, beta = problem.dynamics, problem.beta
     return (
-        _confinement(dynamics, beta, points) + beta * matrices.sums(dynamics.interaction, points, *_sources(problem))[0]
+        confining_energy(dynamics, beta, points)
+        + beta * matrices.sums(dynamics.interaction, points, *_sources(problem))[0]
     )
 
 

@@ -73,6 +73,7 @@ Method = Callable[[np.ndarray, float | None], Curves]
 
 def _noisy(problem: Problem, stationary: bool, times: np.ndarray, tolerance: float | None) -> Curves:
     options = averaging.ROUGH if smoothness.has_jump(problem, problem.norm, 1, problem.points) else {}
+    options = options or (averaging.PLANE if problem.dim == 2 else {})
     if stationary:
         generator.require_grid_law(problem)
         levels = generator.LEVELS[problem.dim]

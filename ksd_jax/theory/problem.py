@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from ksd_jax.fluctuation import norms
-from ksd_jax.fluctuation.estimation import _bind_norm
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Sum, matmul
 from ksd_jax.pytree import is_concrete
@@ -18,7 +17,7 @@ from ksd_jax.systems.definitions import KSDFlow, McKeanVlasov, System, as_system
 from ksd_jax.systems.dynamics import Dynamics
 from ksd_jax.systems.equilibria import is_homogeneous
 from ksd_jax.systems.laws import Law, as_law
-from ksd_jax.systems.limits import _fills_torus, mean_field_limit
+from ksd_jax.systems.limits import fills_torus, mean_field_limit
 from ksd_jax.tracing import Lifted
 
 Arguments, Value = ParamSpec("Arguments"), TypeVar("Value")
@@ -92,8 +91,8 @@ class Problem(NamedTuple):
         return points if self.period is None else points % self.period
 
     def measured_by(self, norm: KernelLike | None, test_function: Any = None) -> "Problem":
-        kernel, origin = _bind_norm(self.system, norm, test_function, self.points), self.wrap(self.points[0])
-        featured = lambda term: isinstance(term, Linear | norms._TracedFeatures)
+        kernel, origin = norms.bind(self.system, norm, test_function, self.points), self.wrap(self.points[0])
+        featured = lambda term: isinstance(term, Linear | norms.TracedFeatures)
         if any(featured(term) for _, term in kernel.terms()):
             centre = lambda term: _Centred(getattr(term, "function", None), origin) if featured(term) else term
             kernel = Sum(tuple((factor, centre(term)) for factor, term in kernel.terms()))
@@ -117,6 +116,6 @@ def pose(system: System, initial: Any) -> Problem:
     points = pilot_draws(law)
     if initial is None:
         check_no_wall(system, points)
-    uniform = homogeneous and _fills_torus(law, system.period)  # type: ignore[attr-defined]
+    uniform = homogeneous and fills_torus(law, system.period)  # type: ignore[attr-defined]
     at_target = isinstance(system, KSDFlow) and initial is None
     return Problem(system, check_forces(system, points), law, points, at_target, uniform)

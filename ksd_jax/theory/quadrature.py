@@ -17,6 +17,7 @@ from ksd_jax.theory.refinement import Level
 from ksd_jax.tracing import lift, scalar_valued
 
 _STRETCH = {1: 5.0, 2: 2.7}  # a target's lattice is even within this many of its widths, and ever wider beyond
+DRAWS = 2**20  # of a start that has no formula
 _NORMAL_STRETCH = {1: 1e3, 2: 3.0}
 
 
@@ -104,7 +105,10 @@ def _target(problem: Problem) -> Callable[[Level], Nodes]:
 
 
 def rule(problem: Problem) -> Callable[[Level], Nodes]:
-    """Deterministic quadrature, for a law that has a density in at most two dimensions."""
+    """Quadrature at any level, for a law in at most two dimensions."""
+    if not has_density(problem):
+        bins = Bins.of(problem.law)
+        return lambda level: bins.nodes(level.size)
     if problem.at_target:
         return _target(problem)
     makers: dict[type, Callable[..., Nodes]] = {Normal: _normal, Uniform: _uniform, Equilibrium: _tabulated}
@@ -143,6 +147,10 @@ class Bins:
         lower, centre, upper = np.quantile(points[:4096], [0.02, 0.5, 0.98], axis=0)
         unit = np.arcsinh((points - centre) / np.where(upper > lower, 2 * (upper - lower), 1))
         self._unit = (unit - unit.min(axis=0)) / (np.ptp(unit, axis=0) * (1 + 1e-9) + 1e-300)
+
+    @classmethod
+    def of(cls, law: Law) -> "Bins":
+        return cls(draws(law, 0, DRAWS))
 
     def _labels(self, size: int) -> np.ndarray:
         return (self._unit * size).astype(int) @ size ** np.arange(self._unit.shape[1])

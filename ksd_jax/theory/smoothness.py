@@ -44,7 +44,7 @@ def has_jump(problem: Problem, kernel: Kernel | None, order: int, points: np.nda
 
 
 def has_crease(kernel: Kernel | None, points: np.ndarray) -> bool:
-    """Whether, on the line, the mixed derivative has a kink where the two points meet, as Matern's Stein kernel does."""
+    """Whether, on the line, the mixed derivative has a kink at x = y, as that of Matern's Stein kernel does."""
     middle, step = points[len(points) // 2], points[len(points) // 2 + 1] - points[len(points) // 2]
     others = middle + step / 64 * np.array([[0], [-1], [1], [-2], [2]])
     row = matrices.second_order(kernel, middle[None], others, np.zeros(len(others))).mixed.ravel()
