@@ -1,7 +1,7 @@
 """The two experiments of Korba et al. (2021), with `sample` beside NUTS, SVGD and KSD Descent as published.
 
 Usage: python benchmarks/korba.py logistic
-       python benchmarks/korba.py ica [--sources 2 4 8] [--repeats 5]
+       python benchmarks/korba.py ica [--sources 2 4 8] [--repeats 3]
 It needs blackjax and scikit-learn. Times include compilation.
 """
 
@@ -20,8 +20,10 @@ jax.config.update("jax_enable_x64", True)
 
 
 def nuts(log_density, start, key, draws):
+    """With a dense mass matrix, and 1,000 steps of warm-up."""
     warmup_key, run_key = jax.random.split(key)
-    (state, settings), _ = blackjax.window_adaptation(blackjax.nuts, log_density).run(warmup_key, start, 500)
+    adaptation = blackjax.window_adaptation(blackjax.nuts, log_density, is_mass_matrix_diagonal=False)
+    (state, settings), _ = adaptation.run(warmup_key, start, 1000)
     keep = lambda state, info: state.position
     algorithm = blackjax.nuts(log_density, **settings)
     return blackjax.util.run_inference_algorithm(run_key, algorithm, draws, initial_state=state, transform=keep)[1]
@@ -105,7 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=["logistic", "ica"])
     parser.add_argument("--sources", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print(machine())
     {"logistic": logistic, "ica": ica}[args.experiment](args)
