@@ -21,6 +21,7 @@ from ksd_jax.tracing import Lifted, lift
 
 _BANDWIDTH_DRIFT = 1.25  # the factor by which a cloud may grow or shrink before the default kernel follows
 _PATIENCE = 10  # consecutive steps without progress that end a run
+_MEASURABLE = 100  # the least decrease that is progress, in units of the loss's last place
 _CHUNK_STEPS, _CHUNK_FLOATS = 256, 2**22
 
 
@@ -111,9 +112,10 @@ class Flow(Module):
         if self.optimizer is None:
             reach = state.length_scale * len(old.points) ** 0.5
             new, memory, stalled = lbfgs.step(evaluate, old, state.optimizer_state, reach, state.restart)
-            slow = ~state.restart & (old.loss - new.loss < self.tolerance * new.loss)
+            measurable = _MEASURABLE * jnp.finfo(old.loss.dtype).eps
+            slow = ~state.restart & (old.loss - new.loss < jnp.maximum(self.tolerance, measurable) * new.loss)
             idle = jnp.where(slow, state.idle + 1, 0)
-            converged = idle > _PATIENCE
+            converged, stalled = (idle > _PATIENCE) & (self.tolerance >= measurable), stalled | (idle > _PATIENCE)
         else:
             moved = self.optimizer[1](old, state.optimizer_state, self.objective, setting)
             points, memory = select(state.steps < 0, (old.points, state.optimizer_state), moved)
@@ -268,8 +270,6 @@ def drive(
 def _final_loss(flow: Flow, run: Run, record: bool) -> np.ndarray:
     """The loss as a user would measure it: on the plain score, and at the final particles' own bandwidth."""
     state = run.state
-    if flow.kernel is not None and len(flow.score_scales) == 1:
-        return np.asarray(state.loss)
     fresh = _start(flow, state.iterate.points, state.layout).replace(stage=np.int32(len(flow.score_scales) - 1))
     return np.asarray(_advance(flow, fresh, np.int32(1), record)[0].loss)
 

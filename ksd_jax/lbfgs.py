@@ -2,7 +2,7 @@
 
 `optax.lbfgs` compiles the objective three times, and at the limit of float32 spends its whole search
 budget on every step without saying so. This search holds one copy, and reports when it finds nothing.
-Reference: Lewis and Overton (2013), Nonsmooth optimization via quasi-Newton methods.
+It is the bisection of Lewis and Overton (2013), with the approximate Wolfe test of Hager and Zhang (2005).
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from jax import Array, lax
 from ksd_jax.pytree import select
 
 _DECREASE, _CURVATURE, _MAX_TRIALS = 1e-4, 0.9, 24
+_BLUR = 1e5  # the most rounding error that a loss is allowed, in units of its last place: 1% in float32
 _directions = optax.scale_by_lbfgs(memory_size=10)
 
 
@@ -65,9 +66,13 @@ def step(
     def probe(search: _Search) -> _Search:
         size = search.size
         trial = evaluate(start.points + size * direction)
-        enough = (trial.loss < search.best.loss) & (trial.loss <= start.loss + _DECREASE * size * slope)
         trial_slope = jnp.sum(direction * trial.gradient)  # not finite if any part of the gradient is not
-        lowered = restart | (jnp.isfinite(trial.loss + trial_slope) & enough)
+        suffices = lambda loss: (loss < search.best.loss) & (loss <= start.loss + _DECREASE * size * slope)
+        # A small loss is a sum of large terms, whose rounding hides a small decrease. The slopes still show it.
+        by_slopes = start.loss + size * (slope + trial_slope) / 2
+        blurred = jnp.maximum(jnp.abs(trial.loss - by_slopes), -size * slope) < _BLUR * resolution
+        trial = trial._replace(loss=jnp.where(blurred & ~restart & ~suffices(trial.loss), by_slopes, trial.loss))
+        lowered = restart | (jnp.isfinite(trial.loss + trial_slope) & suffices(trial.loss))
         flattened = restart | (trial_slope >= _CURVATURE * slope)
         low, high = jnp.where(lowered, size, search.low), jnp.where(lowered, search.high, size)
         parabola = jnp.nan_to_num(-slope * size / (2 * (trial.loss - start.loss - slope * size)))

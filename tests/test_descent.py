@@ -51,7 +51,8 @@ def test_float32_stalls_early_and_near_the_float64_minimum(float32):
     assert result.status == kj.Status.STALLED
     assert result.num_steps < 1000
     assert result.particles.dtype == result.history.dtype == result.ksd.dtype == np.float32
-    assert result.ksd < 0.15 * result.history[0] ** 0.5
+    with jax.enable_x64(True):
+        assert result.ksd == approx(descend(np.float64(result.particles)).ksd, rel=1e-3)
 
 
 @pytest.mark.parametrize("start", [START, 0 * START, 0.01 * START + 3, START + 100, 100 * START], ids=range(5))

@@ -26,6 +26,7 @@ def answers():
         "descend": kj.descend(lopsided, points, max_steps=5).particles,
         "svgd": kj.svgd(lopsided, points, max_steps=5).particles,
         "three points": kj.ksd(lopsided, points[:3], kernel=lambda x, y: jnp.exp(x @ y)),
+        "fit": kj.goodness_of_fit(lopsided, cloud(1201, 2), key=jax.random.key(0)).statistics,
         "estimate": runs.interacting_runs,
     }
     return {name: np.asarray(value).tolist() for name, value in results.items()}

@@ -11,7 +11,7 @@ from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.frames import Frame, transform
 from ksd_jax.sampling.select import balance
 
-_NEWTON_STEPS, _WALK_STEPS, _CANDIDATES = 60, 40, 32
+_SHARPENING_STEPS, _WALK_STEPS, _CANDIDATES = 40, 40, 32
 
 
 def _apply(symmetries: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -19,11 +19,24 @@ def _apply(symmetries: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.sign(symmetries) * np.take_along_axis(points, np.abs(symmetries) - 1, axis=-1)
 
 
+def _sharpen(density: Density, peaks: np.ndarray, frames: list[Frame]) -> np.ndarray:
+    """Conjugate gradients from each peak. Its frame preconditions them, and may be far from the curvature."""
+    direction, previous = np.zeros_like(peaks), np.full((len(peaks), 1), np.inf)
+    dot = lambda a, b: np.sum(a * b, axis=1, keepdims=True)
+    for _ in range(_SHARPENING_STEPS):
+        scores = density(peaks)[1]
+        steps = np.array([transform(f.scale, f.whiten_scores(s)) for f, s in zip(frames, scores, strict=True)])
+        size = dot(steps, scores)
+        direction, previous = steps + size / previous * direction, np.maximum(size, 1e-300)
+        probe = direction * (1e-2 / np.sqrt(previous))
+        curvature = dot(probe, scores - density(peaks + probe)[1])
+        peaks = peaks + probe * np.divide(dot(probe, scores), curvature, out=np.zeros_like(size), where=curvature > 0)
+    return peaks
+
+
 def find(density: Density, peaks: np.ndarray, frames: list[Frame], rng: np.random.Generator) -> np.ndarray | None:
     """For each peak, the symmetry that carries the first one there, or None unless every peak has one."""
-    for _ in range(_NEWTON_STEPS):  # coordinates are told apart by their values, so these must be sharp
-        steps = [transform(f.scale, f.whiten_scores(s)) for f, s in zip(frames, density(peaks)[1], strict=True)]
-        peaks = peaks + np.array(steps) / 2
+    peaks = _sharpen(density, peaks, frames)  # coordinates are told apart by their values
     if not np.isfinite(peaks).all():
         return None
     sds, symmetries = frames[0].sds, []
