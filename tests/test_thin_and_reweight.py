@@ -7,6 +7,7 @@ from scipy import optimize, special
 
 import ksd_jax as kj
 from ksd_jax.tools import geometry, reweighting
+from ksd_jax.tools.moments import Moments
 
 
 def greedy(matrix, size):
@@ -203,3 +204,12 @@ def test_a_chain_that_is_mostly_burn_in(spacing):
     picked, weights = x[np.asarray(kj.thin(-x, x, 100))], np.asarray(kj.reweight(-x, x))
     errors = [picked.mean(axis=0), picked.std(axis=0) - 1, weights @ x, weights @ x**2 - 1]
     np.testing.assert_allclose(errors, 0, atol=0.05)  # the standard error of the 400 good draws
+
+
+def test_streamed_moment_features_are_the_stored_ones():
+    rng = np.random.default_rng(0)
+    moments = Moments(rng.normal(size=(3, 20)), rng.normal(size=40), rng.uniform(1, 2, 40))
+    points, modes, other = rng.normal(size=(20, 50)), rng.integers(3, size=50), rng.normal(size=41)
+    features = jax.jit(Moments.features)(moments, points, modes)
+    np.testing.assert_allclose(jax.jit(Moments.squares)(moments, points, modes), np.sum(features**2, axis=0))
+    np.testing.assert_allclose(jax.jit(Moments.products)(moments, points, modes, other), other @ features)

@@ -184,6 +184,7 @@ def stein_points(size, dim):
 @benchmark(
     cpu=[
         {"tool": "thin", "size": 1_000_000},
+        {"tool": "thin", "size": 1_000_000, "x64": True},
         {"tool": "reweight", "size": 50_000},
         {"tool": "goodness_of_fit", "size": 20_000},
         {"tool": "svgd", "size": 256},

@@ -5,6 +5,7 @@ crowds the mode of a light-tailed target and strays into heavy tails: in ten dim
 deviations come out worse than those of random draws. The features remove that bias.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,11 +16,13 @@ from scipy import optimize
 from scipy.linalg import blas
 
 from ksd_jax.kernels import IMQ, Kernel, matmul
+from ksd_jax.kernels.factored import coordinate_sums
 from ksd_jax.pytree import Module
 from ksd_jax.tools import geometry
 from ksd_jax.tools.problem import Problem
 
 _ROWS, _ROWS_PER_PICK = 2**13, 16
+_UNROLL = 16
 _SHRINKAGE = 3e-3  # keeps the tilt finite when the draws miss part of the target
 _EACH, _RADIUS = 0.3, 3.0  # the weights of each moment, and of the mean squared radius
 
@@ -42,6 +45,27 @@ class Moments(Module):
         errors = (jnp.vstack([offsets, offsets**2]) - self.expected[:, None]) / self.spread[:, None]
         radius = matmul(jnp.full(dim, (_RADIUS / dim) ** 0.5, errors.dtype), errors[dim:])
         return jnp.vstack([_EACH**0.5 * errors, radius])
+
+    def _sums(self, summands: Callable[..., list[Array]], points: Array, modes: Array, *extra: Array) -> list[Array]:
+        """Sum a function of each coordinate's two errors, in one pass that stores no features."""
+
+        def of_coordinate(row: Array, centres: Array, expected: Array, scales: Array, *extra: Array) -> list[Array]:
+            offset = row - (centres[0] if len(centres) == 1 else centres[modes])
+            return summands((offset - expected[0]) * scales[0], (offset**2 - expected[1]) * scales[1], *extra)
+
+        tables = self.centres.T, self.expected.reshape(2, -1).T, 1 / self.spread.reshape(2, -1).T
+        return coordinate_sums(of_coordinate, points, *tables, *extra, unroll=_UNROLL)
+
+    def squares(self, points: Array, modes: Array) -> Array:
+        """The squared norm of each column's features."""
+        each, radius = self._sums(lambda first, second: [first**2 + second**2, second], points, modes)
+        return _EACH * each + _RADIUS / len(points) * radius**2
+
+    def products(self, points: Array, modes: Array, other: Array) -> Array:
+        """The inner product of each column's features with the vector `other`."""
+        a, b = _EACH**0.5 * other[:-1].reshape(2, -1)
+        b += (_RADIUS / len(points)) ** 0.5 * other[-1]
+        return self._sums(lambda first, second, a, b: [a * first + b * second], points, modes, a, b)[0]
 
 
 class Sample(NamedTuple):

@@ -32,8 +32,8 @@ class _Pool(NamedTuple):
 
     points: Array  # (d, N)
     scores: Array
-    strata: Array | None
-    features: Array | None  # of the default kernel's `Moments`
+    strata: Array
+    moments: Moments | None  # None for a given kernel, which also has no strata
     drift: Array | None = None  # added to the cost at every step
 
 
@@ -56,24 +56,26 @@ def _argmin(values: Array) -> Array:
 
 
 @jax.jit
-def _start(kernel: Kernel, moments: Moments | None, points: Array, scores: Array, strata: Array) -> tuple[_Pool, Array]:
-    x, s, strata = lax.optimization_barrier((_fill(points).T, _fill(scores).T, _fill(strata)))
-    features = None if moments is None else lax.optimization_barrier(moments.features(x, strata // _BANDS))
-    cost = stein_aligned(kernel, (x, s), (x, s))
-    if features is None:
-        return _Pool(x, s, None, None), cost
-    return _Pool(x, s, strata, features), cost + kernels.matmul(jnp.ones(len(features), x.dtype), features**2)
+def _columns(rows: Array) -> Array:
+    return _fill(rows).T
+
+
+@jax.jit
+def _first_costs(kernel: Kernel, pool: _Pool) -> Array:
+    cost = stein_aligned(kernel, (pool.points, pool.scores), (pool.points, pool.scores))
+    return cost if pool.moments is None else cost + pool.moments.squares(pool.points, pool.strata // _BANDS)
 
 
 @jax.jit
 def _select(kernel: Kernel, pool: _Pool, schedule: Array, selection: _Selection, stop: Array) -> _Selection:
     def step(selection: _Selection) -> _Selection:
         cost, indices, count = selection
-        best = _argmin(cost if pool.strata is None else jnp.where(pool.strata == schedule[count], cost, jnp.inf))
+        best = _argmin(cost if pool.moments is None else jnp.where(pool.strata == schedule[count], cost, jnp.inf))
         chosen = pool.points[:, best, None], pool.scores[:, best, None]
         cost += 2 * stein_aligned(kernel, (pool.points, pool.scores), chosen)
-        if pool.features is not None:
-            cost += 2 * kernels.matmul(pool.features[:, best], pool.features)
+        if pool.moments is not None:
+            features = pool.moments.features(chosen[0], pool.strata[best, None] // _BANDS)[:, 0]
+            cost += 2 * pool.moments.products(pool.points, pool.strata // _BANDS, features)
         return _Selection(cost if pool.drift is None else cost + pool.drift, indices.at[count].set(best), count + 1)
 
     return lax.while_loop(lambda selection: selection.picked < stop, step, selection)
@@ -158,11 +160,14 @@ def thin(
     draws, scores = read(log_density, samples, chains, bounds)
     problem, dim = pose(draws, scores, adapt=kernel is None), draws.points.shape[1]
     bound = kernels.bind(greedy_kernel(dim) if kernel is None else kernel, draws.points)
+    del scores  # with a million draws, every copy counts
     moments, strata, schedule = None, problem.modes, np.zeros(size, np.int8)
     if kernel is None:
         sample = debias(problem, size)
         moments, (strata, schedule) = match_moments(sample), _stratify(problem, sample, size)
-    pool, cost = _start(bound, moments, problem.points, problem.scores, strata)
+    x, s = (_columns(rows).block_until_ready() for rows in (problem.points, problem.scores))
+    pool = _Pool(x, s, jax.device_put(np.pad(strata, (0, -len(strata) % _LANE), "edge")), moments)
+    cost = _first_costs(bound, pool)
     if regularize:
         if not isinstance(draws.target, Target):
             raise ValueError("regularize=True needs the log-density itself, not precomputed scores.")
@@ -170,7 +175,7 @@ def thin(
         values, convexity = map(np.asarray, _regularisers(draws.target, draws.points, axes.astype(cost.dtype)))
         drift = (values.max() - values) / size
         pool, cost = pool._replace(drift=jax.device_put(drift)), cost + (np.nan_to_num(convexity) + drift)
-    del problem, scores
+    del problem
 
     def advance(selection: _Selection, budget: int) -> _Selection:
         return _select(bound, pool, schedule, selection, np.int32(min(int(selection.picked) + budget, size)))
