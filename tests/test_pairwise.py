@@ -39,7 +39,9 @@ def test_float32_survives_offsets_and_distant_clusters(kernel):
         log_density = lambda x: jax.nn.logsumexp(jax.vmap(standard_normal)(x - centres))
         return jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel))(points)
 
-    for centres in np.float32([[[1e4] * 5, [1e4 + 1] * 5], [[-3e3] * 5, [3e3] * 5]]):
+    for centres in np.float32(
+        [[[1e4] * 5, [1e4 + 1] * 5], [[-50] * 5, [50] * 5], [[-100] * 5, [100] * 5], [[-3e3] * 5, [3e3] * 5]]
+    ):
         points = np.float32(cloud(60, 5) + np.repeat(centres, 30, axis=0))
         value, gradient = evaluate(points, centres)
         exact_value, exact_gradient = evaluate(np.float64(points), np.float64(centres))
@@ -65,3 +67,15 @@ def test_the_gradient_needs_no_matrix_over_all_pairs_or_all_data(kernel, float32
     gradient = jax.jit(jax.grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel)))
     memory = gradient.lower(jax.ShapeDtypeStruct((50_000, 3), np.float32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 200e6  # particles by particles would be 10 GB, and by data 4 GB
+
+
+@pytest.mark.parametrize("dim", [2, 6])
+def test_the_choices_made_for_an_accelerator_give_the_same_answer_and_lower_for_cuda(dim, monkeypatch):
+    loss = lambda x: kj.ksd_squared(lopsided, x, kernel=kj.IMQ(1.1), tile_size=9)
+    expected = jax.jit(jax.grad(lambda x: oracles.stein_matrix(lopsided, oracles.imq(1.1), x).mean()))(cloud(21, dim))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced = jax.jit(jax.grad(loss)).trace(cloud(21, dim))
+    np.testing.assert_allclose(traced.lower().compile()(cloud(21, dim)), expected, atol=1e-12)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("dot_general" in text) == (dim == 6)  # a few coordinates are summed directly
+    assert "callback" not in text

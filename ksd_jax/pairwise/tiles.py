@@ -79,17 +79,18 @@ def any_in_batch(flag: Array) -> Array:
 any_in_batch.def_vmap(lambda _size, _batched, flag: (any_in_batch(jnp.any(flag)), False))
 
 
-def too_wide(pairs: Pairs, points: PyTree, power: float = 2) -> Array | bool:
-    """Whether an error of eps |x - centre|^power, in length scales, would show.
+def too_wide(pairs: Pairs, points: PyTree, for_gradients: bool = False) -> Array | bool:
+    """Whether the cloud spans so many length scales that the rounding of matrix products would show.
 
-    Matrix products expand |x - y|^2, which errs by the square. In float32 that shows from some tens of
-    length scales across the cloud, and in float64 from a million.
+    The expansion of |x - y|^2 errs by eps |x - centre|^2, which float32 feels from 22 length scales. The
+    products that give a gradient err by a few eps |x - centre|, and from 125.
     """
     x, sharpness = positions(points), pairs.sharpness()
     if sharpness is None:
         return False
     reach = jnp.max(jnp.sum((x - jnp.mean(x, axis=0)) ** 2, axis=-1))
-    error = jnp.finfo(x.dtype).eps / 2 * lax.stop_gradient(reach * sharpness) ** (power / 2)
+    squared = lax.stop_gradient(reach * sharpness)
+    error = jnp.finfo(x.dtype).eps / 2 * (4 * jnp.sqrt(squared) if for_gradients else squared)
     return any_in_batch(error > _TOLERANCE)
 
 

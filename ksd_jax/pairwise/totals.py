@@ -111,8 +111,7 @@ def _factored_sweep(
         split_weights(weights, limit),
     )
     exact_values = too_wide(pairs, points)
-    # The products on the way back cancel to first order only. Float32 feels that from 500 length scales.
-    exact_gradients = weights.dtype == np.float32 and too_wide(pairs, points, power=1)
+    exact_gradients = weights.dtype == np.float32 and too_wide(pairs, points, for_gradients=True)
 
     factors = lambda points: form.factors(jax.tree.map(jnp.subtract, points, middle(points)), points)
     sides, pull_back = jax.vjp(factors, points)
