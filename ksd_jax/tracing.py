@@ -176,7 +176,7 @@ def lift_with_gradient(function: Callable[[jax.Array], jax.Array], point: jax.Sh
     forward = lift(function, point)
     if forward.program.has_foreign_rules:
         return lift(jax.value_and_grad(function), point)
-    both = _differentiated(forward.program, jax.config.jax_enable_x64)
+    both = _differentiated(forward.program, jax.enable_x64.value)
     return both.replace(captured=both.captured + forward.captured)
 
 

@@ -40,7 +40,7 @@ def _features(
 def balance(candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """From (groups, members, features), the index of one member of each group, so that they sum to nearly zero."""
     size, depth, _ = candidates.shape
-    norms, choice = np.einsum("ijk,ijk->ij", candidates, candidates), rng.integers(depth, size=size)
+    norms, choice = np.einsum("ijk,ijk->ij", candidates, candidates), rng.integers(depth, size=(size,))
     error = candidates[np.arange(size), choice].sum(axis=0)
     for _ in range(_SWEEPS):
         before = choice.copy()
