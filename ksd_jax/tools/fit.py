@@ -108,7 +108,7 @@ def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: 
         def add(turn: Array, sums: Array) -> Array:
             index = first + turn * shares + share
             i, j = index % number, (index + index // number) % number
-            gram = pairs.gram(*((tiles[0][k], tiles[1][k]) for k in (i, j)), exact)
+            gram = pairs.gram((tiles[0][i], tiles[1][i]), (tiles[0][j], tiles[1][j]), exact)
             block = matmul(members(i).astype(gram.dtype), matmul(gram, members(j).T.astype(gram.dtype)))
             corner, factor = (i * rows // cell, j * rows // cell), jnp.where(i == j, 1, 2) * (index < last)
             return lax.dynamic_update_slice(sums, lax.dynamic_slice(sums, corner, block.shape) + factor * block, corner)

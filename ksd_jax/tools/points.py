@@ -14,7 +14,7 @@ from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree, select
 from ksd_jax.sampling import sample
 from ksd_jax.sampling.bounds import Bounds
-from ksd_jax.stein import explain_non_finite
+from ksd_jax.stein import SteinPairs, explain_non_finite
 from ksd_jax.target import LogDensity, Target
 from ksd_jax.tools import geometry, support
 from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
@@ -56,7 +56,7 @@ class _Search(Module):
         x, s = self.seen_by_kernel(candidates, self.target.scores(candidates))
         others = self.seen_by_kernel(cloud.points, cloud.scores)
         # Exact differences compile in half the time of a choice between them and matrix products.
-        sums = lambda rows: matmul(self.kernel.stein_gram(*rows, *others, exact=True), placed)
+        sums = lambda rows: matmul(SteinPairs(self.kernel).gram(rows, others, exact=True), placed)
         limit = max(1, _TILE_FLOATS // (len(placed) * self.kernel.floats_per_pair(x.shape[1])))
         cost = jax.vmap(self.kernel.stein_pair)(x, s, x, s) + 2 * pairwise.map_rows(sums, (x, s), limit)
         if self.moments is not None:

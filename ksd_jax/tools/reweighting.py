@@ -25,6 +25,7 @@ _TILE_FLOATS = 2**19
 _MAX_STEPS = 150
 _NEGLIGIBLE = 1e-9  # a change of the squared KSD, relative to one draw's k_pi(x, x)
 _DEFAULT_RIDGE = 0.2
+_MOMENT_GAIN = 2.0  # enough for the moments to overrule the ridge, even on badly biased draws
 _INDEFINITE = "The kernel must be positive semi-definite, and smooth where two points coincide."
 
 _diagonal, _matvec = jax.jit(pairwise.diagonal), jax.jit(pairwise.matvec)
@@ -73,8 +74,8 @@ def _program(problem: Problem, matrix: simplex.Matrix, exact: bool) -> tuple[sim
     if not exact:
         # The Stein features of each coordinate's mean and variance, which a low rank may miss.
         features = np.hstack([problem.scores, problem.points * problem.scores + 1])
-        sizes = np.mean(np.abs(features[typical]), axis=0)
-        factor = model.joined(features / np.where(sizes > 0, sizes, 1))
+        sizes = np.quantile(np.abs(features[typical]), 0.25, axis=0)  # which too wide a cloud inflates least
+        factor = model.joined(_MOMENT_GAIN * features / np.where(sizes > 0, sizes, 1))
         # What the factor leaves out is charged equally to each draw. Its true diagonal would favour small
         # scores, a bias that no number of draws removes.
         ridge = np.median(model.remainder[typical]) + _DEFAULT_RIDGE * np.mean(matrix.diagonal[typical])
