@@ -40,10 +40,10 @@ def fluctuation(result: Any, *, theory: Any = None, difference: bool = False, lo
         if np.isnan(values).all():
             continue
         finite = np.isfinite(result.times)
-        times, errors = np.asarray(result.times)[finite], getattr(result, f"{name}_stderr", None)
-        marker = "o" if errors is not None and len(times) <= 30 else None
+        times, errors = np.asarray(result.times)[finite], getattr(result, f"{name}_stderr")
+        marker = "o" if errors.any() and len(times) <= 30 else None
         ax.plot(times, values[finite], color=colour, marker=marker, markersize=3, label=name)
-        if errors is not None:
+        if errors.any():
             ax.fill_between(
                 times, *(values + np.outer([-1.96, 1.96], errors))[:, finite], color=colour, alpha=0.2, lw=0
             )
@@ -55,6 +55,30 @@ def fluctuation(result: Any, *, theory: Any = None, difference: bool = False, lo
     quantity = r"$\mathbb{E}\,\|\sqrt{N}(\mu_N-\mu)\|^2$"
     ax.set(xlabel="time", ylabel="difference in " * difference + quantity, yscale="log" if log else "linear")
     ax.legend(frameon=False)
+    return ax
+
+
+def field(paths: Any, *, independent: bool = False, path: int = 0, time: int = -1, ax: Any = None) -> Any:
+    """One path of the fluctuation as a signed density: over space and time on the line, and at one time in the plane.
+
+    Args:
+        paths: From `fluctuation.spde_paths`.
+        independent: Whether to draw etabar in place of eta. The two share one colour scale.
+        path, time: Which path, and in the plane the index of the time.
+        ax: The matplotlib axes to draw on.
+    """
+    nodes, fields = paths.modes.nodes, paths.field(np.array([paths.interacting[path], paths.independent[path]]))
+    axes, cells = zip(*(np.unique(column, return_inverse=True) for column in nodes.T), strict=True)
+    if len(axes) == 1:
+        axes, table, labels = (paths.times, *axes), fields[int(independent)], ("time", "x")
+    else:
+        fields, table, labels = fields[:, time], np.zeros([*map(len, axes)]), ("x[0]", "x[1]")
+        table[cells] = fields[int(independent)]
+    ax, largest = _axes(ax), np.quantile(np.abs(fields), 0.999)
+    ax.pcolormesh(*axes, table.T, cmap="RdBu_r", vmin=-largest, vmax=largest, shading="gouraud", rasterized=True)
+    ax.set(
+        xlabel=labels[0], ylabel=labels[1], title=r"$\bar\eta$, independent" if independent else r"$\eta$, interacting"
+    )
     return ax
 
 

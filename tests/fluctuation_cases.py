@@ -49,18 +49,22 @@ def ksd_flow(interacting, independent, **options):
 
 
 CASES = {
-    "ksd_at_target": ksd_flow([2, 0.59743479, 0.29841648, 0.12482728, 0.03083945, 0.01090131], 2),
+    "ksd_at_target": ksd_flow([2, 0.59743479312, 0.2984164769, 0.1248272802, 0.030839451516, 0.010901309598], 2),
     "ksd_off_target": ksd_flow(
-        [1.12731720, 0.23748779, 0.11315659, 0.05309362, 0.01918612, 0.00911508],
-        [1.12731720, 1.82228748, 1.94438749, 2.00737635, 2.02140850, 2.01444045],
+        [1.1273172012, 0.23748778875, 0.11315659207, 0.053093616369, 0.01918612061, 0.0091150831015],
+        [1.1273172012, 1.822287483, 1.9443874911, 2.007376353, 2.0214085014, 2.01444045],
         initial=systems.Normal([1], 0.5),
     ),
     "circle_repulsive": torus({1: 1, 2: 0.5}, 1, 2),
     "circle_period_5": torus({1: 1, 2: 0.5}, 1, 2, period=5),
     "circle_attractive": torus({1: 1, 2: 0.5}, -1, 1),
     "torus_2d": torus({(1, 0): 1, (0, 1): 1, (1, 1): 0.5}, 1, 2),
-    "well_repulsive": double_well(1, [0.44632418, 0.40189072, 0.37577644, 0.34452312, 0.31749954, 0.30504119]),
-    "well_attractive": double_well(-1, [0.38362527, 0.43706197, 0.47652370, 0.53643519, 0.61636424, 0.71093626]),
+    "well_repulsive": double_well(
+        1, [0.44632417663, 0.40189072228, 0.37577643569, 0.34452311903, 0.3174995397, 0.30504119461]
+    ),
+    "well_attractive": double_well(
+        -1, [0.38362527288, 0.43706196751, 0.47652369737, 0.53643518511, 0.6163642429, 0.71093626125]
+    ),
     "quadratic_attractive": quadratic(1.0),
     "quadratic_repulsive": quadratic(-0.5),
     "circle_cold": torus({1: 1, 2: 0.5}, 1, 50, times=NOISY_TIMES * 2),
@@ -69,6 +73,16 @@ CASES = {
     "quadratic_far": quadratic(1.0, centre=1e5),
     "quadratic_2d": quadratic(1.0, dim=2, times=NOISY_TIMES[:4]),
     "quadratic_5d": quadratic(1.0, dim=5, times=NOISY_TIMES[:3]),
+}
+
+# No closed form is known for these, so `predict` and `estimate` check each other.
+UNSOLVED = {
+    "banana_2d": (
+        systems.KSDFlow(lambda x: -(x[0] ** 2) / 2 - (x[1] - 0.3 * x[0] ** 2) ** 2 / 2, kj.Gaussian(1.5)),
+        np.array([0, 0.25, 0.5, 1]),
+        {"initial": systems.Normal([0.5, 0.0], 0.8)},
+    ),
+    "well_from_one_side": (CASES["well_attractive"].system, NOISY_TIMES[:5], {"initial": systems.Normal(1.0, 0.5)}),
 }
 
 

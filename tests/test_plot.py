@@ -1,12 +1,14 @@
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 import ksd_jax as kj
-from ksd_jax import fluctuation, plot
+from ksd_jax import fluctuation, plot, systems
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
+CIRCLE = systems.McKeanVlasov(interaction=kj.Fourier({1: 1.0}))
 
 
 @pytest.fixture
@@ -22,6 +24,22 @@ def test_fluctuation_draws_both_curves_their_bands_and_the_theory(ax):
     assert curves == [list(result.interacting), [1, 2], list(result.independent), [1, 1]]
     top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
     assert top == pytest.approx(max(result.interacting + 1.96 * result.interacting_stderr))
+
+
+def test_an_exact_prediction_is_a_plain_line_that_leaves_out_infinity(ax):
+    result = fluctuation.predict(CIRCLE, [0, 1, np.inf])
+    plot.fluctuation(result, ax=ax)
+    assert list(ax.lines[0].get_ydata()) == list(result.interacting[:2])
+    assert not ax.collections
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_field_shows_the_chosen_path(ax, dim):
+    system = CIRCLE.replace(interaction=kj.Fourier({(1,) * dim: 1.0}), dim=dim)
+    paths = fluctuation.spde_paths(fluctuation.eigenmodes(system, 4), [0, 1, 2], key=jax.random.key(0), num_paths=2)
+    expected = paths.field(paths.independent[1])
+    drawn = plot.field(paths, independent=True, path=1, ax=ax).collections[0].get_array()
+    np.testing.assert_allclose(drawn.T.ravel(), (expected if dim == 1 else expected[-1]).ravel(), atol=1e-12)
 
 
 def test_contours_enclose_their_share_of_the_mass(ax):

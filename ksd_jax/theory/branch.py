@@ -51,9 +51,15 @@ class Branch:
         may_peak = max(hot.load, cold.load) + abs(cold.load - hot.load) > 1 and ratio > 1.1
         if (alike and not may_peak) or not hot.load >= (0.6 if ratio < 1.02 else 0):
             return None
-        if ratio < 1 + 1e-8:
-            return low if hot.load > 0.98 else None
+        if ratio < 1 + 1e-4:
+            return self._fold(low) if hot.load > 0.9 else None
         return self._crossing(low, middle := math.sqrt(low * high)) or self._crossing(middle, high)
+
+    def _fold(self, near: float) -> float:
+        """Solvers lose a branch just short of its end. There beta is smooth in the load, and peaks at 1."""
+        betas = near * (1 - 1e-3 * np.arange(1, 5) ** 2)
+        gaps = np.array([1 - self.at(beta).load for beta in betas])
+        return float(np.linalg.solve(gaps[:, None] ** np.array([0, 2, 3, 4]), betas)[0])
 
     def critical_beta(self) -> float:
         beta = own = float(self.system.beta)

@@ -48,7 +48,7 @@ class Flow:
                 "of unequal weight. Write weights @ f(particles) in place of a mean."
             )
 
-    def gradient(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gradient(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
         """grad V at the nodes (d, M), and its derivative in the weights (d, M, M)."""
         if self.mean_field is not None:
             return self.linearised(x)[:2]
@@ -117,10 +117,10 @@ class Flow:
         limit = 0.02 if self.rank <= 2 else 0.25
         if (bend > limit * span + (1e-4 * self.lengths.min(axis=1)) ** 2).any():
             # More nodes put off a tear only a little: exponential stretching outruns them.
-            hopeless = self.rank == 1 and len(neighbours) > 150 and time < self.horizon / 12
+            hopeless = self.rank == 1 and len(neighbours) > 150 and bool(time < self.horizon / 12)
             raise (ConvergenceError if hopeless else Unresolved)(
                 f"By t = {time:.4g} the flow has torn the law apart: neighbouring points of the start have gone "
-                "separate ways, as they do between the modes of a multimodal target."
+                "separate ways, as they do between the modes of a multimodal target, or when tails run away."
                 + " Ask for earlier times, or use fluctuation.estimate."
                 * hopeless
             )

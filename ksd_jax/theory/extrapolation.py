@@ -17,7 +17,8 @@ def extrapolate(
 
     Returns the new state, or None if the step was too long, and the factor by which to change it.
     """
-    highest, row, error = int(np.clip(1 - 0.75 * np.log10(accuracy), 4, 7)), [], np.inf
+    highest, error = int(np.clip(1 - 0.75 * np.log10(accuracy), 4, 7)), np.inf
+    row: list[State] = []
     for count in range(1, highest + 1):
         above, row = row, [substeps(count)]
         for lag, coarse in enumerate(above, 1):

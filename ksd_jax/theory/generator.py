@@ -95,7 +95,7 @@ def _grid(problem: Problem, size: int, depth: float) -> Grid:
     """A grid on which about `size` nodes lie within `depth` of the lowest energy."""
     law, dim = problem.law, problem.dim
     if not isinstance(law, Equilibrium):
-        return Grid(np.zeros(dim), problem.period, int(size ** (1 / dim)))  # type: ignore[arg-type]
+        return Grid(np.zeros(dim), problem.period, int(size ** (1 / dim)))
     held = law.nodes[law.weights > law.weights.max() * np.exp(-min(depth, _KNOWN_DEPTH))]
     lower, upper = held.min(axis=0) - law.grid.spacing, held.max(axis=0) + law.grid.spacing
     fill, margin = (

@@ -20,7 +20,8 @@ from ksd_jax.systems.laws import Law, as_law
 from ksd_jax.systems.limits import fills_torus, mean_field_limit
 from ksd_jax.tracing import Lifted
 
-Arguments, Value = ParamSpec("Arguments"), TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
 
 
 def on_host(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -42,7 +43,7 @@ class _Centred(Kernel):
     """(f(x) - f(origin)) . (f(y) - f(origin)), so that a far origin costs no digits. By default f(x) = x."""
 
     function: Lifted | None
-    origin: Array
+    origin: Any
 
     def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
         features = (lambda x: x) if self.function is None else jax.vmap(self.function)
@@ -83,7 +84,8 @@ class Problem(NamedTuple):
         return float(getattr(self.system, "beta", np.inf))
 
     @property
-    def period(self) -> np.ndarray | None:
+    def period(self) -> Any:
+        """The sides of the torus, or None."""
         return None if self.dynamics.period is None else np.asarray(self.dynamics.period)
 
     def wrap(self, points: np.ndarray) -> np.ndarray:

@@ -101,7 +101,8 @@ def _target(problem: Problem) -> Callable[[Level], Nodes]:
 
     law = problem.law
     reach = np.array(law.grid[:2]) - centre if isinstance(law, Equilibrium) else np.outer([-1e10, 1e10], width)
-    return partial(_lattice, place, Grid(*np.arcsinh(np.arcsinh(reach / width)), {1: 2048, 2: 128}[problem.dim]))
+    first, last = np.arcsinh(np.arcsinh(reach / width))
+    return partial(_lattice, place, Grid(first, last, {1: 2048, 2: 128}[problem.dim]))
 
 
 def rule(problem: Problem) -> Callable[[Level], Nodes]:

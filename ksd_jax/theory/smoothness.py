@@ -14,7 +14,7 @@ def _jumps_along(problem: Problem, kernel: Kernel, order: int, ends: np.ndarray)
     partners = problem.wrap(ends[0] + np.array([[0.37], [0.58]]) * (ends[1] - ends[0]))
     scale = None
     for count in _SAMPLES:
-        line, step = np.linspace(*ends, count, retstep=True)
+        line, step = np.linspace(ends[0], ends[1], count, retstep=True)
         if order == 1:
             values, slopes = (
                 block[..., None, :] for block in matrices.first_order(kernel, problem.wrap(line), partners)

@@ -76,7 +76,7 @@ def _transition(drift: np.ndarray, noise: np.ndarray, span: float) -> tuple[np.n
         linalg.expm(drift * step * (1 + p) / 2) @ noise * np.sqrt(step * w / 2)
         for p, w in zip(points, weights, strict=True)
     ]
-    compress = lambda columns: np.linalg.qr(np.hstack(columns).T, mode="r").T
+    compress = lambda columns: np.linalg.qr(np.hstack(columns).T).R.T
     mean, root = linalg.expm(drift * step), compress(parts)
     for _ in range(doublings):
         mean, root = mean @ mean, compress([root, mean @ root])

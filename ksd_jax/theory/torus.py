@@ -45,7 +45,7 @@ def interaction_series(problem: Problem) -> Series | None:
 def _norm_series(problem: Problem) -> Series | None:
     norm: Any = problem.norm
     fits = lambda term: isinstance(term, Fourier) and np.allclose(term.period, problem.period, 1e-6, 0)
-    return _add_up(list(norm.terms())) if all(fits(term) for _, term in norm.terms()) else None  # type: ignore[arg-type]
+    return _add_up(list(norm.terms())) if all(fits(term) for _, term in norm.terms()) else None
 
 
 def _wave_vectors(problem: Problem, series: Series) -> np.ndarray:
@@ -82,7 +82,7 @@ def curves(problem: Problem, series: Series, times: np.ndarray, tolerance: float
     def solve(nodes: Nodes, level: Level) -> np.ndarray:
         matrix = matrices.centred(matrices.gram(problem.norm, nodes.points), nodes.weights)
         waves = nodes.weights[:, None] * np.exp(1j * nodes.points @ vectors.T)
-        shares = 2 * sum(np.sum(part * (matrix @ part), axis=0) for part in (waves.real, waves.imag))
+        shares = 2 * np.sum(waves.real * (matrix @ waves.real) + waves.imag * (matrix @ waves.imag), axis=0)
         independent = nodes.weights @ np.diag(matrix)
         seen = shares > 1e-13 * independent  # a mode that the norm cannot see may diverge
         return np.array([independent + excess[:, seen] @ shares[seen], np.full(len(times), independent)])
