@@ -1,3 +1,5 @@
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -40,6 +42,14 @@ def test_a_field_shows_the_chosen_path(ax, dim):
     expected = paths.field(paths.independent[1])
     drawn = plot.field(paths, independent=True, path=1, ax=ax).collections[0].get_array()
     np.testing.assert_allclose(drawn.T.ravel(), (expected if dim == 1 else expected[-1]).ravel(), atol=1e-12)
+
+
+def test_the_gallery_draws_each_committed_figure(tmp_path, float32):
+    root = Path(__file__).parents[1]
+    gallery = runpy.run_path(str(root / "examples" / "gallery.py"))
+    gallery["main"](tmp_path, gallery["quick"])
+    drawn, committed = ({path.name for path in folder.iterdir()} for folder in (tmp_path, root / "docs" / "gallery"))
+    assert drawn == committed
 
 
 def test_contours_enclose_their_share_of_the_mass(ax):

@@ -38,7 +38,7 @@ def tabulate(problem: Problem, bins: Bins | None, level: Level, least_width: flo
     law, dim, size = problem.law, problem.dim, round(level.size ** (1 / problem.dim))
     points, weights = _atoms(problem, bins, size)
     smooth = isinstance(law, Equilibrium) or (isinstance(law, Normal) and quadrature.intrinsic_dim(law) == dim)
-    depth = min(4 - np.log(level.accuracy), size / (2 if smooth else 3.5))
+    depth = min(6 - np.log(level.accuracy), size / (2 if smooth else 3.5))
     covariance = law.factor @ law.factor.T if isinstance(law, Normal) else np.zeros((dim, dim))
     held, reach = points[weights > weights.max() * np.exp(-depth)], np.sqrt(2 * depth * np.diag(covariance))
     lower, upper = held.min(axis=0) - reach, held.max(axis=0) + reach
@@ -46,7 +46,7 @@ def tabulate(problem: Problem, bins: Bins | None, level: Level, least_width: flo
         lower, upper = law.lower, law.upper
     order = max(2, int(depth / 4))
     cutoff = depth + 2 * order
-    free = _MARGIN / (1 + 2 * _MARGIN) if smooth else 1 / size + 2 * np.sqrt(cutoff * depth) / np.pi / size
+    free = _MARGIN / (1 + 2 * _MARGIN) if smooth else 1 / size + 2 * np.sqrt(cutoff * (depth + order)) / np.pi / size
     half = np.where(upper > lower, upper - lower, least_width) / (2 - 4 * free)
     grid = _box((lower + upper) / 2 - half, (lower + upper) / 2 + half, size, problem.period)
 

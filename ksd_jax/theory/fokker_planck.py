@@ -23,7 +23,7 @@ from ksd_jax.theory.refinement import ConvergenceError, Level, Unresolved, ladde
 
 LEVELS = {
     1: ladder((48, 64, 96, 128, 192, 256, 384, 512), 1e-5, dear_from=192),
-    2: ladder((18**2, 22**2, 27**2, 33**2, 40**2), 1e-3, dear_from=27**2),
+    2: ladder((22**2, 28**2, 34**2, 42**2), 1.2e-3, dear_from=28**2, gain=1.8),
 }
 _MOST_STEPS = 4000
 
@@ -41,21 +41,26 @@ class _Field(NamedTuple):
 class _Equation:
     """The equation in one box. A state is the masses, and optionally the excess."""
 
-    def __init__(self, problem: Problem, grid: Grid) -> None:
+    def __init__(self, problem: Problem, grid: Grid, accuracy: float) -> None:
+        # Products of dense matrices are all of the cost, and a loose level has no use for their last digits.
+        self.accuracy, self.dtype = accuracy, np.float32 if accuracy > 1e-4 else np.float64
         self.problem, self.grid, axes, still = problem, grid, range(problem.dim), np.zeros(problem.dim)
-        self.field, self.identity = self._field(still, 0.0), np.eye(grid.size**problem.dim)
+        self.field, self.identity = self._field(still, 0.0), np.eye(grid.size**problem.dim, dtype=self.dtype)
         if not all(np.isfinite(part).all() for part in self.field):
             raise ConvergenceError("The force is not finite everywhere that the law reaches. Use fluctuation.estimate.")
         heat = lambda k: -(k**2) / problem.beta
-        self.derivatives = [spectral.operator(grid, axis, lambda k: 1j * k) for axis in axes]
-        self.diffusion = sum(spectral.along(spectral.operator(grid, axis, heat), axis, self.identity) for axis in axes)
+        operator = lambda axis, symbol: spectral.operator(grid, axis, symbol).astype(self.dtype)
+        self.derivatives = [operator(axis, lambda k: 1j * k) for axis in axes]
+        self.diffusion = sum(spectral.along(operator(axis, heat), axis, self.identity) for axis in axes)
         self.advection = [spectral.along(self.derivatives[axis], axis, self.identity) for axis in axes]
 
     def _field(self, velocity: np.ndarray, time: float) -> _Field:
         """As seen from the box, after it has travelled for this long."""
         nodes, dynamics = self.grid.nodes + time * velocity, self.problem.dynamics
         gradient = matrices.derivatives(dynamics.potential, nodes)[0] + velocity[:, None]
-        return _Field(gradient, matrices.first_order(dynamics.interaction, nodes, nodes)[1])
+        return _Field(
+            gradient.astype(self.dtype), matrices.first_order(dynamics.interaction, nodes, nodes)[1].astype(self.dtype)
+        )
 
     def _divergence(self, flux: np.ndarray) -> np.ndarray:
         return np.sum(
@@ -83,14 +88,15 @@ class _Equation:
         rest = self._rate(self.field._replace(gradient=self.field.gradient + mean[:, None]), masses)
         return mean * (4 * np.abs(rest).sum() < self.pace(masses))
 
-    def step(self, state: State, length: float, velocity: np.ndarray, accuracy: float) -> tuple[State | None, float]:
+    def step(self, state: State, length: float, velocity: np.ndarray) -> tuple[State | None, float]:
         """Linearly implicit Euler steps, extrapolated. The excess takes the implicit factor from both sides."""
+        state = tuple(part.astype(self.dtype, copy=False) for part in state)
         field_at = lambda time: self._field(velocity, time) if velocity.any() else self.field
         frozen, first_source = self._jacobian(field_at(0.0), state[0])
         pushed = frozen @ state[1] if state[1:] else None
 
         def substeps(count: int) -> State:
-            size, masses, growth = length / count, state[0], 0
+            size, masses, growth = float(length) / count, state[0], 0
             inverse = np.linalg.inv(self.identity - size * frozen)
             for index in range(count):
                 field = field_at(index * size)
@@ -102,7 +108,7 @@ class _Equation:
             return masses, *(excess + growth for excess in state[1:])
 
         with np.errstate(over="ignore", invalid="ignore"):
-            return extrapolate(substeps, _distance, accuracy)
+            return extrapolate(substeps, _distance, self.accuracy)
 
 
 def _distance(first: State, second: State) -> float:
@@ -116,7 +122,7 @@ def evolve(
     earliest, period, accuracy = times[times > 0].min(initial=times[-1] or 1.0), problem.period, level.accuracy
     grid, masses = boxes.tabulate(problem, bins, level, 0.01 * np.sqrt(earliest / problem.beta))
     state: State = (masses, np.zeros((len(masses),) * 2))[: 1 + covariance]
-    equation, now, steps = _Equation(problem, grid), 0.0, 0
+    equation, now, steps = _Equation(problem, grid, accuracy), 0.0, 0
     length = 0.1 / max(equation.pace(masses), 0.1 / earliest)
     for time in times:
         while now < time:
@@ -126,7 +132,7 @@ def evolve(
                     "Ask for earlier times, or use fluctuation.estimate."
                 )
             taken, velocity = (time - now) / np.ceil((time - now) / length / 1.05), equation.velocity(state[0])
-            trial, factor = equation.step(state, taken, velocity, accuracy)
+            trial, factor = equation.step(state, taken, velocity)
             if trial is not None and boxes.spills(grid, trial[0], accuracy, period):
                 trial, factor = None, 0.5
                 if equation.pace(state[0]) * taken < 1e-3 * accuracy:
@@ -141,8 +147,8 @@ def evolve(
                 grid, masses = box, move(state[0])
                 state = (masses / masses.sum(), *(move(move(excess).T) for excess in state[1:]))
             if box or velocity.any():
-                equation = _Equation(problem, grid)
-        yield grid, state
+                equation = _Equation(problem, grid, accuracy)
+        yield grid, tuple(part.astype(float, copy=False) for part in state)
 
 
 def curves(problem: Problem, times: np.ndarray, bins: Bins | None, level: Level) -> np.ndarray:

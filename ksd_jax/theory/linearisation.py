@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from ksd_jax import storage
 from ksd_jax.systems.definitions import McKeanVlasov, System
@@ -96,7 +95,7 @@ def _features(problem: Problem, flow: np.ndarray, weights: np.ndarray) -> tuple[
     kernel, points = problem.dynamics.interaction, flow.reshape(-1, problem.dim)
     chosen = np.random.default_rng(0).permutation(len(points))[: _LANDMARKS[min(2, problem.dim)]]
     root = np.tile(weights**0.25, len(flow))[chosen]
-    powers, vectors = linalg.eigh(root[:, None] * matrices.gram(kernel, points[chosen]) * root)
+    powers, vectors = np.linalg.eigh(root[:, None] * matrices.gram(kernel, points[chosen]) * root)
     order = np.argsort(-np.abs(powers))[: np.sum(np.abs(powers) > 1e-13 * np.abs(powers).max())]
     basis = root[:, None] * vectors[:, order] / np.sqrt(np.abs(powers[order]))
     tables = [[block @ basis for block in matrices.first_order(kernel, x, points[chosen])] for x in flow]

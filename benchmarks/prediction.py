@@ -1,0 +1,60 @@
+"""`predict` against `estimate`: whether they agree, and how much sooner the theory answers.
+
+The first table gives the time of a compiled `predict`, and of the `estimate` whose standard error is 1% at every time.
+The second compares the two where no closed form is known. `run.py --only predict` times the first calls.
+"""
+
+import argparse
+import math
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+from races.theory import NAMES, TIMES, problem
+from timing import machine, race, seconds
+
+from ksd_jax import fluctuation
+
+CASES = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "fluctuation_cases.py"))
+
+
+def measure(system, times, num_particles, num_runs, **options):
+    sizes = {"num_particles": num_particles, "num_runs": num_runs}
+    return fluctuation.estimate(system, times, key=jax.random.key(0), progress=False, **sizes, **options)
+
+
+def speed(names, num_particles):
+    print(f"| System | predict | estimate, N = {num_particles} | Runs | Standard error | Ratio |\n" + "|---" * 6 + "|")
+    for name in names:
+        system, initial = problem(name, 1)
+        worst = lambda result: np.max(result.interacting_stderr / result.interacting)
+        pilot = measure(system, TIMES, num_particles, 1024, initial=initial)  # it also compiles
+        runs = 1024 * math.ceil((worst(pilot) / 0.01) ** 2)
+        slow, result = seconds(lambda s=system, r=runs, i=initial: measure(s, TIMES, num_particles, r, initial=i))
+        fast = race({"": lambda s=system, i=initial: fluctuation.predict(s, TIMES, initial=i)}, rounds=3)[""]
+        print(
+            f"| {name} | {fast:.3f} s | {slow:.1f} s | {runs:,} | {worst(result):.2%} | {slow / fast:,.0f} |",
+            flush=True,
+        )
+
+
+def agreement(num_particles, num_runs):
+    print(f"| System, N = {num_particles} | Largest gap in standard errors | Standard error |\n" + "|---" * 3 + "|")
+    for name, (system, times, options) in CASES["UNSOLVED"].items():
+        result = measure(system, times, num_particles, num_runs, **options)
+        gap = np.abs(CASES["scores"](fluctuation.predict(system, times, **options), result)).max()
+        print(f"| {name} | {gap:.1f} | {np.max(result.interacting_stderr / result.interacting):.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*NAMES, "agreement"], default=[*NAMES, "agreement"])
+    parser.add_argument("--particles", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=2000, help="for the second table")
+    arguments = parser.parse_args()
+    print(machine())
+    if names := [name for name in arguments.only if name in NAMES]:
+        speed(names, arguments.particles)
+    if "agreement" in arguments.only:
+        agreement(arguments.particles, arguments.runs)
