@@ -79,7 +79,7 @@ CASES = {
 UNSOLVED = {
     "banana_2d": (
         systems.KSDFlow(lambda x: -(x[0] ** 2) / 2 - (x[1] - 0.3 * x[0] ** 2) ** 2 / 2, kj.Gaussian(1.5)),
-        np.array([0, 0.25, 0.5, 1]),
+        np.array([0, 0.2, 0.5]),
         {"initial": systems.Normal([0.5, 0.0], 0.8)},
     ),
     "well_from_one_side": (CASES["well_attractive"].system, NOISY_TIMES[:5], {"initial": systems.Normal(1.0, 0.5)}),

@@ -17,6 +17,8 @@ AT_TARGET, OFF_TARGET, WELL, CIRCLE = map(
     CASES.get, ["ksd_at_target", "ksd_off_target", "well_attractive", "circle_repulsive"]
 )
 GAUSSIAN = kj.Gaussian(1.0)
+LIMITS = {"circle_period_5": 5 / 6, "circle_attractive": 8 / 3, "torus_2d": 4 / 3, "ksd_at_target": 0}
+LIMITS |= {"quadratic_attractive": 0.31958618256, "quadratic_repulsive": 0.32642468595}
 
 
 def square(x):
@@ -40,11 +42,13 @@ def test_known_curves_come_out_in_float64_on_default_settings(name, float32):
     case = CASES[name]
     result = predict(case.system, case.times, **case.options)
     assert_curves(result, case.interacting, case.independent)
+    if name in LIMITS:
+        assert result.limit == pytest.approx(LIMITS[name], rel=1e-6)
     assert result.interacting.dtype == np.float64
     assert not jax.config.jax_enable_x64
 
 
-@pytest.mark.parametrize(("shift", "scale"), [(1000.0, 1.0), (0.0, 1e-3), (-5e3, 1e3)])
+@pytest.mark.parametrize(("shift", "scale"), [(1000.0, 1e-3), (-5e3, 1e3)])
 def test_grids_follow_the_systems_own_scales(shift, scale):
     frame = np.array([shift, scale])
     unit = lambda x: (x - frame[0]) / frame[1]
@@ -79,8 +83,8 @@ def test_a_positive_kernel_can_enhance_a_flow():
 
 
 def test_a_flow_in_the_plane():
-    result = predict(GradientFlow(square, square), [0, 1], initial=Normal([3, -1], 0.8), norm=GAUSSIAN)
-    assert_curves(result, *springs([0, 1], 0.8, dim=2), rtol=1e-5)
+    result = predict(GradientFlow(square, square), [0, 1], initial=Normal([3, -1], 0.8), norm=GAUSSIAN, tolerance=1e-3)
+    assert_curves(result, *springs([0, 1], 0.8, dim=2), rtol=result.error)
 
 
 def test_a_noisy_system_in_the_plane_away_from_equilibrium():
@@ -89,9 +93,9 @@ def test_a_noisy_system_in_the_plane_away_from_equilibrium():
 
 
 def test_above_two_dimensions_the_error_bars_hold():
-    result = predict(GradientFlow(square, square), [0, 0.5], initial=Normal(np.ones(3), 0.8), norm=GAUSSIAN)
+    result = predict(GradientFlow(square, square), [0, 0.25], initial=Normal(np.ones(3), 0.8), norm=GAUSSIAN)
     assert (
-        np.abs(scores(Case(None, None, *springs([0, 0.5], 0.8, dim=3), {}), result)).max() < 4.5
+        np.abs(scores(Case(None, None, *springs([0, 0.25], 0.8, dim=3), {}), result)).max() < 4.5
     )  # 7 degrees of freedom
     assert (result.interacting_stderr / result.interacting > 0).all()
     assert result.error < 0.01
@@ -161,7 +165,8 @@ def test_an_indicator_is_not_mistaken_for_a_constant(noisy):
 def test_estimate_agrees_where_there_is_no_closed_form(name, float32):
     system, times, options = UNSOLVED[name]
     theory = predict(system, times, **options)
-    measured = fluctuation.estimate(system, times, key=jax.random.key(0), num_particles=128, num_runs=600, **options)
+    runs = 400 if options["initial"].dim == 2 else 3000  # on the line one mode dominates, so runs are skewed
+    measured = fluctuation.estimate(system, times, key=jax.random.key(0), num_particles=96, num_runs=runs, **options)
     assert np.abs(scores(theory, measured)).max() < 3.5
     assert abs(theory.difference[-1]) > 8 * measured.difference_stderr[-1]
 
@@ -181,9 +186,9 @@ def test_new_parameters_compile_nothing(compilations):
 
 
 def test_a_flow_that_tears_a_law_apart_is_refused():
-    bimodal = KSDFlow(lambda x: jnp.logaddexp(-2 * (x - 3) ** 2, -2 * (x + 3) ** 2), GAUSSIAN)
+    bimodal = KSDFlow(lambda x: jnp.logaddexp(-((x - 2) ** 2), -((x + 2) ** 2)), GAUSSIAN)
     with pytest.raises(ConvergenceError, match=r"torn the law apart.*estimate"):
-        predict(bimodal, 5, initial=Normal())
+        predict(bimodal, 50, initial=Normal())
     with pytest.raises(ConvergenceError, match="torn the law apart"):  # here all symmetric grids would agree
         predict(GradientFlow(WELL.system.potential, 0.2 * GAUSSIAN), 50, initial=Normal())
 

@@ -88,6 +88,7 @@ def mean_field(system: System, times: Any, *, initial: Any = None, tolerance: fl
         bins = None if quadrature.has_density(problem) else quadrature.Bins.of(problem.law)
 
         def solve(level: Level) -> MeanField:
+            level = level._replace(accuracy=level.accuracy / 5)  # steps are cheap without the covariance
             grids, states = zip(*fokker_planck.evolve(problem, times, bins, level, covariance=False), strict=True)
             masses, volumes = np.array(states)[:, 0], np.array([np.prod(grid.spacing) for grid in grids])
             return MeanField(times, np.array([grid.nodes for grid in grids]), masses, masses / volumes[:, None])

@@ -124,9 +124,9 @@ def predict(
             `GradientFlow` or `KSDFlow`.
         times: Sorted and not negative. From an equilibrium they may end in infinity.
         initial, norm, test_function: As for `estimate`.
-        tolerance: The relative change to accept between two resolutions. By default it tries for 1e-6, and
-            settles for 1e-3 once a finer one would take seconds. Random nodes and norms with jumps settle
-            for less, as the result's `error` shows.
+        tolerance: The relative change to accept between two resolutions. By default it tries for 1e-6, and once
+            a finer one would take seconds, it settles for 1e-3 on the line and 5e-3 in the plane. Random nodes
+            and norms with jumps settle for less, as the result's `error` shows.
 
     Raises:
         ConvergenceError: If no affordable resolution is enough. The message names the cause.
