@@ -18,9 +18,9 @@ def model(counts, prior_rate=0.5):
 
 
 def main():
-    key = jax.random.key(0)
+    nuts_key, key = jax.random.split(jax.random.key(0))
     mcmc = numpyro.infer.MCMC(numpyro.infer.NUTS(model), num_warmup=300, num_samples=2000, progress_bar=False)
-    mcmc.run(key, COUNTS)
+    mcmc.run(nuts_key, COUNTS)
 
     # The Stein tools work in unconstrained coordinates, where the density vanishes at the edges.
     target = interop.from_numpyro(model, COUNTS, key=key)
@@ -42,7 +42,7 @@ def main():
     for name, (cloud, weights) in clouds.items():
         means = np.average(target.constrain(cloud)["rates"], axis=0, weights=weights)
         errors[name] = np.sqrt(np.mean((means - SHAPE / RATE) ** 2 / (SHAPE / RATE**2)))
-        print(f"{name:<26} error of the means: {errors[name]:.4f} posterior sds")
+        print(f"{name:<26} error of the means: {errors[name]:.1e} posterior sds")
     return p_values, errors
 
 
