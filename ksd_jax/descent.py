@@ -14,7 +14,7 @@ from ksd_jax.inputs import Layout, as_count, as_start, check_positive
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree
 from ksd_jax.result import Result
-from ksd_jax.stein import explain_non_finite, stein_total
+from ksd_jax.stein import explain_non_finite, ksd, stein_total
 from ksd_jax.storage import PathLike
 from ksd_jax.target import LogDensity, Target, as_target
 
@@ -121,4 +121,7 @@ def descend(
     schedule: dict[str, Any] = {"score_scales": scales, "steps_per_stage": annealed * max_steps // len(scales)}
     descent = _build(log_density, points, layout, kernel=kernel, optimizer=optimizer, tolerance=tolerance, **schedule)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    return flow.solve(descent, points, layout, name="KSD Descent", max_steps=max_steps, **run_options)
+    result = flow.solve(descent, points, layout, name="KSD Descent", max_steps=max_steps, **run_options)
+    if np.asarray(result.ksd) == 0:  # either rounding, or a kernel that is not positive, which this refuses
+        ksd(log_density, result.particles, kernel=kernel, chains=False)
+    return result

@@ -40,9 +40,12 @@ def require_memory(size: float, what: str, remedy: str) -> None:
         )
 
 
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def _host(leaf: Any) -> np.ndarray:
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
 def _fingerprint(problem: PyTree) -> str:
@@ -127,7 +130,12 @@ class Driver:
         if f"{stage}/0" not in self._arrays:
             return state
         leaves, structure = jax.tree.flatten(state)
-        return jax.tree.unflatten(structure, [self._arrays[f"{stage}/{k}"][()] for k in range(len(leaves))])
+        like = lambda leaf, array: (
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array[()]
+        )
+        return jax.tree.unflatten(
+            structure, [like(leaf, self._arrays[f"{stage}/{k}"]) for k, leaf in enumerate(leaves)]
+        )
 
     def _save(self, stage: str, state: PyTree) -> None:
         if self._path is None:

@@ -22,6 +22,7 @@ from ksd_jax.tracing import Lifted, lift
 _BANDWIDTH_DRIFT = 1.25  # the factor by which a cloud may grow or shrink before the default kernel follows
 _PATIENCE = 10  # consecutive steps without progress that end a run
 _MEASURABLE = 100  # the least decrease that is progress, in units of the loss's last place
+_WIDEST_FLOAT32 = 1e10  # of a cloud, whose gradient goes as the inverse cube of that
 _CHUNK_STEPS, _CHUNK_FLOATS = 256, 2**22
 
 
@@ -47,7 +48,7 @@ class State(Module):
     """What one step hands to the next. `status` holds a `Status` as an integer."""
 
     iterate: Iterate
-    optimizer_state: optax.OptState
+    optimizer_state: Any
     length_scale: Array  # of the default kernel
     stage: Array  # the index into the annealing schedule
     restart: Array  # whether the loss and gradient are still to be evaluated
@@ -126,9 +127,9 @@ class Flow(Module):
 
         finite = jnp.isfinite(new.loss) & jnp.all(jnp.isfinite(new.gradient) & jnp.isfinite(new.points))
         length_scale = kernels.bandwidth(new.points)
-        # The first-order change of the loss if each particle moved by a length scale: free of all units.
-        change = jnp.linalg.norm(new.gradient) * length_scale * len(new.points) ** 0.5
-        converged |= change < self.tolerance * new.loss
+        # The first-order relative change of the loss if each particle moved by a length scale: free of all units.
+        change = jnp.linalg.norm(new.gradient * length_scale / jnp.abs(new.loss)) * len(new.points) ** 0.5
+        converged |= change < self.tolerance
         steps = state.steps + 1
 
         drifted = jnp.abs(jnp.log(length_scale / state.length_scale)) > np.log(_BANDWIDTH_DRIFT)
@@ -289,6 +290,12 @@ def solve(
     copies = 60 + 3 * trajectory * (max_steps + 1)
     remedy = "Use fewer particles" + (", fewer steps or trajectory=False." if trajectory else ".")
     require_memory(copies * points.nbytes, f"{name} on {len(points):,} particles", remedy)
+    spread = np.ptp(np.asarray(points), axis=0).max()
+    if points.dtype == np.float32 and spread > 0 and not 1 / _WIDEST_FLOAT32 < spread < _WIDEST_FLOAT32:
+        raise ValueError(
+            f"The particles span {spread:.3g}, so their gradients are beyond the range of float32. Change the units "
+            'of the model, or pass float64 particles after jax.config.update("jax_enable_x64", True).'
+        )
     # Without annealing, max_steps is no part of the problem, so a resumed run may raise it.
     driver = Driver((name, flow, points, layout, trajectory), checkpoint, progress)
     try:

@@ -6,7 +6,7 @@ It is the bisection of Lewis and Overton (2013), with the approximate Wolfe test
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,23 +37,32 @@ class _Search(NamedTuple):
     satisfied: Array
 
 
-def init(points: Array) -> optax.OptState:
-    """An empty memory of curvature."""
-    memory = _directions.init(points)
-    return memory._replace(weights_memory=memory.weights_memory.astype(points.dtype))
+class Memory(NamedTuple):
+    """Curvature, in units of the points and of the gradient that keep squares within the range of float32."""
+
+    curvature: Any
+    units: Array
+
+
+def init(points: Array) -> Memory:
+    """An empty memory."""
+    empty = _directions.init(points)
+    return Memory(empty._replace(weights_memory=empty.weights_memory.astype(points.dtype)), jnp.ones(2, points.dtype))
 
 
 def step(
-    evaluate: Callable[[Array], Iterate], start: Iterate, memory: optax.OptState, reach: Array, restart: Array
-) -> tuple[Iterate, optax.OptState, Array]:
+    evaluate: Callable[[Array], Iterate], start: Iterate, memory: Memory, reach: Array, restart: Array
+) -> tuple[Iterate, Memory, Array]:
     """Return the next iterate, the memory, and whether even steepest descent found no decrease.
 
     `reach` caps the length of a first step. With `restart`, the step only evaluates `start.points`
     and forgets the curvature, which spares the caller a second copy of the objective.
     """
-    is_first = memory.count == 0
-    ascent, updated = _directions.update(start.gradient, memory, start.points)
-    direction = jnp.where(restart, 0, -ascent)
+    is_first = memory.curvature.count == 0
+    exponents = jnp.frexp(jnp.stack([reach, start.loss / reach]))[1]  # powers of two round nothing
+    units = jnp.where(is_first, jnp.ldexp(jnp.ones_like(memory.units), exponents), memory.units)
+    ascent, updated = _directions.update(start.gradient / units[1], memory.curvature, start.points / units[0])
+    direction = jnp.where(restart, 0, -ascent * units[0])
     slope = jnp.sum(direction * start.gradient)
     # A first step that would bring a linear loss to zero suits every scale of problem.
     size = jnp.where(is_first, jnp.minimum(start.loss / -slope, reach / jnp.linalg.norm(direction)), 1)
@@ -88,4 +97,8 @@ def step(
     # weights empty the memory without a pass over its vectors.
     keep = search.satisfied & ~restart
     count, weights = jax.tree.map(lambda a: jnp.where(keep, a, 0), (updated.count, updated.weights_memory))
-    return search.best, updated._replace(count=count, weights_memory=weights), is_first & (search.low == 0)
+    return (
+        search.best,
+        Memory(updated._replace(count=count, weights_memory=weights), units),
+        is_first & (search.low == 0),
+    )

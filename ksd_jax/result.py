@@ -31,7 +31,7 @@ class Status(enum.IntEnum):
         return {
             Status.RUNNING: "The run has not finished.",
             Status.CONVERGED: "The run met its stopping criterion.",
-            Status.STALLED: "No step makes progress at this precision. Only float64 would go further.",
+            Status.STALLED: "No step makes progress: the precision is spent, or the log-density has a kink.",
             Status.STEP_LIMIT: "The run used all its steps. Raise max_steps to go further.",
             Status.NON_FINITE: "The next step was not finite. These are the last finite particles.",
             Status.INTERRUPTED: "The run was interrupted. These are the particles at that moment.",

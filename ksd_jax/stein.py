@@ -169,6 +169,16 @@ def explain_non_finite(target: Target | GivenScores, points: Array, name: str = 
     )
 
 
+def _check_definite(target: Target | GivenScores, kernel: Kernel, points: Array, weights: Array) -> None:
+    """Refuse a sum that is further below zero than rounding can take it."""
+    scores = target.scores(points)
+    size = weights @ jnp.abs(pairwise.diagonal(SteinPairs(kernel), (points, scores)))
+    if (value := stein_total(kernel, points, scores, weights)) < -100 * jnp.finfo(points.dtype).eps * size:
+        raise ValueError(
+            f"The kernel is not positive semi-definite: it gives a squared KSD of {value:.3g}. Check its sign."
+        )
+
+
 def _measure(
     log_density: LogDensity | PyTree,
     particles: PyTree,
@@ -185,6 +195,8 @@ def _measure(
     value = _discrepancy(draws.target, bound, points, masses, **options)
     if is_concrete(value) and not np.isfinite(np.asarray(value)):
         raise explain_non_finite(draws.target, points, draws.name)
+    if bound is not None and options["statistic"] == "v" and is_concrete(value) and np.asarray(value) <= 0:
+        _check_definite(draws.target, bound, points, masses)
     return value
 
 

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, linear_util
 
+from ksd_jax import devices
 from ksd_jax.pytree import Module, PyTree, is_concrete, static
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())  # a program traced on a mesh could not run on one of its devices
@@ -71,9 +72,11 @@ def _walk(equations: list[core.JaxprEqn], repeats: int = 1) -> Iterator[tuple[co
 class Program:
     """A jaxpr that compares equal to any other trace of the same computation."""
 
-    def __init__(self, jaxpr: core.Jaxpr, output: jax.tree_util.PyTreeDef, num_captured: int) -> None:
+    def __init__(
+        self, jaxpr: core.Jaxpr, output: jax.tree_util.PyTreeDef, num_captured: int, hidden: Hashable = None
+    ) -> None:
         self.jaxpr, self.output, self._num_captured = jaxpr, output, num_captured
-        self._description = (_describe_equations(jaxpr), output, num_captured)
+        self._description = (_describe_equations(jaxpr), output, num_captured, hidden)
         self._hash = hash(self._description)
 
     def __hash__(self) -> int:
@@ -96,7 +99,9 @@ class Program:
     def has_foreign_rules(self) -> bool:
         """Whether a derivative rule comes from outside JAX. It may capture data that the program does not show."""
         rules = (v for e in self.equations for v in e.params.values() if isinstance(v, linear_util.WrappedFun))
-        return any(os.path.dirname(jax.__file__) + os.sep not in rule.debug_info.func_src_info for rule in rules)
+        sources = (rule.debug_info.func_src_info for rule in rules)
+        # `custom_gradient` and `defjvps` wrap a user's rule in a function of JAX's.
+        return any(os.path.dirname(jax.__file__) + os.sep not in s or "custom_derivatives.py" in s for s in sources)
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
@@ -147,37 +152,66 @@ def _checked_indices() -> Iterator[None]:
         jax.config.update("jax_check_static_indices", previous)
 
 
-def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
-    """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
+def _trace(function: Callable[..., PyTree], *args: PyTree, bound: tuple[jax.Array, ...] = ()) -> Lifted:
+    """Trace `function(*bound, *args)`. The result takes `args`, and counts `bound` among what it captured."""
     with jax.default_matmul_precision("highest"), _checked_indices(), jax.sharding.use_abstract_mesh(_NO_MESH):
         # The lambda is new each time, which keeps JAX from answering out of its own tracing cache.
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*bound, *args)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
     # Holding on to JAX's view of a NumPy array would hide later in-place edits from the next trace.
-    captured = tuple(
-        jax.device_put(np.array(c)) if is_concrete(c) and not isinstance(c, jax.Array) else c for c in closed.consts
-    )
-    return Lifted(captured, _interned(Program(jaxpr, jax.tree.structure(shapes), len(captured))))
+    captured = [devices.gathered(c) if isinstance(c, jax.Array) else jax.device_put(np.array(c)) for c in closed.consts]
+    return Lifted((*captured, *bound), Program(jaxpr, jax.tree.structure(shapes), len(captured) + len(bound)))
+
+
+def _transformed(transform: Callable[[Lifted], Callable[..., PyTree]], lifted: Lifted, *args: PyTree) -> Lifted:
+    """Trace a transformation of a lifted function. What that captured comes last in what this one captures."""
+    count = len(lifted.captured)
+    function = lambda *flat: transform(lifted.replace(captured=flat[:count]))(*flat[count:])
+    return _trace(function, *args, bound=lifted.captured)
+
+
+def _hidden(lifted: Lifted, args: PyTree, orders: int = 2) -> Hashable:
+    """What a function's own derivative rules compute and capture, which only its derivatives show."""
+    if orders == 0 or not lifted.program.has_foreign_rules:
+        return None
+
+    def gradient(function: Lifted) -> Callable[..., PyTree]:
+        floats = lambda tree: [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+        return lambda *args: floats(jax.grad(lambda a: sum(map(jnp.sum, floats(function(*a)))), allow_int=True)(args))
+
+    try:
+        derivative = _transformed(gradient, lifted, *args)
+    except (NotImplementedError, TypeError, ValueError):  # it has none
+        return None
+    data = derivative.captured[: len(derivative.captured) - len(lifted.captured)]
+    return derivative.program, _describe(data) if is_concrete(data) else object(), _hidden(derivative, args, orders - 1)
+
+
+def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
+    """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
+    lifted = _trace(function, *args)
+    program = lifted.program
+    if (hidden := _hidden(lifted, args)) is not None:
+        program = Program(program.jaxpr, program.output, len(lifted.captured), hidden)
+    return lifted.replace(program=_interned(program))
 
 
 @lru_cache(maxsize=256)
-def _differentiated(program: Program, x64: bool) -> Lifted:
-    """Value and gradient of a program, as a function of what it captured and of its one argument."""
-    inputs = [
-        jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
-        for a in core.ClosedJaxpr(program.jaxpr, ()).in_avals
-    ]
-    own = lift(lambda captured, x: jax.value_and_grad(Lifted(captured, program))(x), tuple(inputs[:-1]), inputs[-1])
-    return own.replace(program=Program(own.program.jaxpr, own.program.output, len(own.program.jaxpr.invars) - 1))
+def _differentiated(program: Program, x64: bool) -> tuple[Program, tuple[jax.Array, ...]]:
+    """The value and gradient of a program of one argument, and the constants that JAX's own rules add."""
+    inputs: list[Any] = [variable.aval for variable in program.jaxpr.invars]
+    *captured, point = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in inputs)
+    both = _transformed(jax.value_and_grad, Lifted(tuple(captured), program), point)  # type: ignore[arg-type]
+    return both.program, both.captured[: len(both.captured) - len(captured)]
 
 
 def lift_with_gradient(function: Callable[[jax.Array], jax.Array], point: jax.ShapeDtypeStruct) -> Lifted:
     """`lift(jax.value_and_grad(function), point)`, with the costly differentiation done once for each program."""
-    forward = lift(function, point)
+    forward = _trace(function, point)
     if forward.program.has_foreign_rules:
         return lift(jax.value_and_grad(function), point)
-    both = _differentiated(forward.program, jax.enable_x64.value)
-    return both.replace(captured=both.captured + forward.captured)
+    program, constants = _differentiated(forward.program, jax.enable_x64.value)
+    return Lifted(constants + forward.captured, program)
 
 
 _NOT_TRACEABLE = (

@@ -157,5 +157,40 @@ def test_new_data_in_a_custom_derivative_rule_gives_the_new_answer():
         log_density.defjvp(lambda x, dx: (standard_normal(*x), (mean - x[0]) @ dx[0]))
         return log_density
 
-    for mean in [np.zeros(2), np.ones(2)]:
-        assert kj.ksd(with_rule(mean), cloud(6, 2)) == approx(kj.ksd(mean - cloud(6, 2), cloud(6, 2)), rel=1e-12)
+    def with_gradient(mean):
+        return jax.custom_gradient(lambda x: (standard_normal(x), lambda g: g * (mean - x)))
+
+    def with_second_rule(scale):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda x, dx: (x[0], scale * dx[0]))
+        log_density = jax.custom_jvp(standard_normal)
+        log_density.defjvp(lambda x, dx: (standard_normal(*x), -identity(*x) @ dx[0]))
+        return log_density
+
+    points = cloud(6, 2)
+    for mean in [jnp.zeros(2), jnp.ones(2)]:
+        for build in (with_rule, with_gradient):
+            assert kj.ksd(build(mean), points) == approx(kj.ksd(mean - points, points), rel=1e-12)
+        found = jax.grad(lambda x: kj.ksd(with_second_rule(mean), x))(points)  # noqa: B023
+        expected = jax.grad(lambda x: kj.ksd(-points - mean * (x - points), x))(points)  # noqa: B023
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def test_new_data_read_by_a_radial_profile_gives_the_new_answer():
+    power = np.ones(1)
+
+    class Power(kj.Gaussian):
+        def profile(self, u):
+            return (1 + u) ** -power[0]
+
+    for power[0] in (1.0, 3.0):
+        found, expected = (
+            kj.ksd(standard_normal, cloud(6, 2), kernel=k) for k in (Power(), kj.IMQ(power=float(power[0])))
+        )
+        assert found == approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("function", [kj.ksd, kj.ksd_squared, kj.descend])
+def test_a_negated_kernel_is_refused(function):
+    with pytest.raises(ValueError, match="not positive semi-definite"):
+        function(standard_normal, cloud(6, 2), kernel=-kj.IMQ(1.0))

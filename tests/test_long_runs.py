@@ -74,6 +74,12 @@ def test_a_run_that_dies_at_any_moment_resumes_bit_for_bit(name, fail_at, tmp_pa
     assert_identical(RUNS[name](checkpoint=path), expected)
 
 
+def test_an_optimiser_that_holds_a_key_resumes(tmp_path):
+    run = lambda **options: kj.descend(lopsided, cloud(5, 2), optimizer=optax.noisy_sgd(0.1, key=KEY), **options)
+    run(max_steps=2, checkpoint=tmp_path / "run.npz")
+    assert_identical(run(max_steps=4, checkpoint=tmp_path / "run.npz"), run(max_steps=4))
+
+
 def test_ctrl_c_keeps_the_work_done(fail_at):
     whole = RUNS["descend"]()
     fail_at(5, KeyboardInterrupt)

@@ -9,6 +9,8 @@ from jax.scipy import stats
 from oracles import approx, cloud, standard_normal
 
 import ksd_jax as kj
+from ksd_jax.inputs import as_point
+from ksd_jax.sampling.bounds import Bounds
 
 KEY = jax.random.key(0)
 pytestmark = pytest.mark.usefixtures("float32")
@@ -118,6 +120,16 @@ def test_bounds_of_every_kind_from_a_start_on_them():
         ]
 
     assert_beats_independent_draws(np.transpose(particles), draw)
+
+
+def test_bounds_are_read_as_written_or_refused():
+    read = lambda bounds, start: vars(Bounds.parse(bounds, as_point(start)[1]))
+    np.testing.assert_equal(read(([0, None], None), np.ones(2)), {"lower": [0, -np.inf], "upper": [np.inf] * 2})
+    np.testing.assert_equal(read(([0, 1], 2), [np.ones(2)] * 2), {"lower": [0, 0, 1, 1], "upper": [2] * 4})
+    with pytest.raises(ValueError, match="ambiguous"):
+        read([(0, 1), (2, 5)], np.ones(2))
+    with pytest.raises(kj.SamplingError, match="closer to its bound"):
+        kj.sample(lambda x: stats.beta.logpdf(x, 0.05, 0.05), 0.5, key=KEY, bounds=(0, 1))
 
 
 def test_an_undeclared_boundary_is_right_or_points_to_bounds():

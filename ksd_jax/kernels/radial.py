@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from ksd_jax.inputs import check_positive
 from ksd_jax.kernels.base import Kernel, with_derivative
 from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein
 from ksd_jax.pytree import Scalar, static
+from ksd_jax.tracing import lift
 
 
 class Radial(Kernel):
@@ -58,6 +60,24 @@ class Radial(Kernel):
 
     def sharpness(self) -> Scalar:
         return 1 / self.length_scale**2
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        kernel: Any = super().bind(point)
+        if type(self).profile.__module__.startswith("ksd_jax."):
+            return kernel
+        return _Profiled(kernel.length_scale, lift(kernel.profile, jax.ShapeDtypeStruct((), point.dtype)))
+
+
+class _Profiled(Radial):
+    """A user's radial kernel, with whatever its profile reads as leaves."""
+
+    function: Any = None
+
+    def profile(self, u: Array) -> Array:
+        return jnp.vectorize(self.function)(u)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return self
 
 
 class Gaussian(Radial):

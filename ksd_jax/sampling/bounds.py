@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax.inputs import Layout, is_literal_array
+from ksd_jax.inputs import Layout
 from ksd_jax.pytree import Module, PyTree
 
 _INSET = 1e-2  # how far inside a start on the boundary is moved: absolute, or as a share of a finite interval
@@ -16,23 +16,25 @@ _INSET = 1e-2  # how far inside a start on the boundary is moved: absolute, or a
 def _spread(bound: PyTree, layout: Layout, missing: float) -> np.ndarray:
     """One value for each flat coordinate, from a scalar or a pytree prefix of the position."""
     position = layout.unflatten(np.zeros(layout.size))
-    is_leaf = lambda node: node is None or is_literal_array(node)
 
-    def fill(value: Any, subtree: PyTree) -> PyTree:
-        value = np.asarray(missing if value is None else value, float)
-        return jax.tree.map(lambda leaf: np.broadcast_to(value, leaf.shape), subtree)
+    def fill(value: Any, part: PyTree) -> list[np.ndarray]:
+        if isinstance(part, np.ndarray):
+            entries = np.array(value, object)
+            return [np.broadcast_to(np.where(entries == None, missing, entries).astype(float), part.shape)]  # noqa: E711
+        children, node = jax.tree.flatten(part, is_leaf=lambda child: child is not part)
+        whole = value is None or jax.tree_util.all_leaves([value])
+        values = [value] * len(children) if whole else node.flatten_up_to(value)
+        return [leaf for pair in zip(values, children, strict=True) for leaf in fill(*pair)]
 
-    if isinstance(bound, tuple) and isinstance(position, np.ndarray):
-        bound = list(bound)
     try:
-        filled = jax.tree.map(fill, bound, position, is_leaf=is_leaf)
+        filled = fill(bound, position)
     except (TypeError, ValueError) as error:
         shapes = jax.tree.map(np.shape, position)
         raise ValueError(
             f"Each of bounds=(lower, upper) must be a scalar or match the position, whose shapes are {shapes}; got "
             f"{bound!r}. Give every parameter an entry, with None or an infinity for a free end."
         ) from error
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(filled)])
+    return np.concatenate([np.ravel(leaf) for leaf in filled])
 
 
 class Bounds(Module):
@@ -50,6 +52,13 @@ class Bounds(Module):
         lower, upper = _spread(bounds[0], layout, -np.inf), _spread(bounds[1], layout, np.inf)
         for j in np.flatnonzero(~(lower < upper))[:1]:
             raise ValueError(f"bounds need lower < upper, but {layout.names[j]} has ({lower[j]}, {upper[j]}).")
+        in_pairs = type(bounds) is not tuple or all(type(side) is tuple for side in bounds)
+        in_pairs &= layout.shapes == ((2,),) and lower[0] < lower[1] != upper[0] < upper[1]
+        if in_pairs:
+            raise ValueError(
+                f"bounds={bounds!r} is ambiguous: it may be one pair for each coordinate. Write a tuple of two "
+                "lists, ([lower_0, lower_1], [upper_0, upper_1])."
+            )
         return cls(lower, upper)
 
     @property
@@ -78,6 +87,11 @@ class Bounds(Module):
         half, both, anchor, width = self._sides
         offset = xp.exp(xp.where(both, -xp.logaddexp(0, -free), xp.where(half, free, 0)))
         return self.inside(xp.where(half | both, anchor + width * offset, free), xp)
+
+    def crowding(self, points: np.ndarray) -> np.ndarray:
+        """For each coordinate, the share of constrained points that float64 can barely tell from a bound."""
+        near = lambda end: np.abs(points - end) < 1e3 * np.maximum(np.spacing(np.abs(end)), np.finfo(float).tiny)
+        return np.mean(near(self.lower) | near(self.upper), axis=0)
 
     def log_jacobian(self, free: Array) -> Array | float:
         """The log-determinant of `constrain`, up to a constant."""

@@ -22,6 +22,7 @@ from ksd_jax.storage import PathLike
 from ksd_jax.target import LogDensity
 
 _MIN_CHAINS = 256
+_MOST_CROWDED = 0.003  # the share of draws at the last digits before a bound, beyond which mass is cut off
 _COARSEST_ROUNDING = 0.5  # in standard deviations, which it inflates by 1%
 
 
@@ -66,6 +67,12 @@ def _finish(problem: _Problem, state: warmup.Ensemble, symmetries: np.ndarray) -
     if other_modes:
         frame = frame.refit(pool.points, pool.scores)[0]
     draws = problem.bounds.constrain(pool.points)
+    for j in np.flatnonzero(problem.bounds.crowding(draws) > _MOST_CROWDED)[:1]:
+        raise Refusal(
+            f"{problem.density.names[j]} has mass closer to its bound than float64 can resolve. Write the model in the "
+            "logarithm or the logit of that parameter.",
+            state.chains.points,
+        )
     rounding = np.spacing(np.abs(state.moments.centre).astype(problem.dtype)) / state.moments.scale
     for j in np.flatnonzero(~(rounding < _COARSEST_ROUNDING))[:1]:
         raise Refusal(
@@ -91,6 +98,17 @@ def _finish(problem: _Problem, state: warmup.Ensemble, symmetries: np.ndarray) -
     counts = {"modes": 1 + len(other_modes), "symmetries": len(symmetries)}
     counts |= {"effective_draws": round(state.effective_draws), "leapfrog_steps": int(state.leapfrogs)}
     return problem.result(points, Status.CONVERGED, losses, polished=polished, **counts)
+
+
+def _other_causes(problem: _Problem, start: np.ndarray, symmetries: np.ndarray) -> str:
+    """What may lie behind a refusal that the stage which refused cannot know."""
+    value, equations = problem.density(start)[0], problem.density.target.value_and_score.program.equations
+    single = any(getattr(output.aval, "dtype", None) == np.float32 for e in equations for output in e.outvars)
+    if single and np.spacing(np.float32(abs(value))) > 0.1:
+        return f" Also, log_density uses float32, which blurs its value of {value:.3g}: drop constants, or enable x64."
+    if len(symmetries):
+        return " The modes are copies, and chains that leak between them do this too: keep one copy by `bounds`."
+    return ""
 
 
 def sample(
@@ -147,7 +165,7 @@ def sample(
     stream = lambda *use: np.random.default_rng([*seed, *use])
     problem = _Problem(Density(target), box, position.dtype, num_particles, driver, stream)
 
-    reached = start[None]
+    reached, symmetries = start[None], np.zeros(0)
     with jax.enable_x64(True), np.errstate(all="ignore"):  # far trial points overflow, and are rejected
         try:
             mixture, symmetries = _explore(problem, start)
@@ -156,7 +174,7 @@ def sample(
             return _finish(problem, state, symmetries)
         except Refusal as refusal:
             partial = problem.result(refusal.points[:num_particles], Status.REFUSED)
-            raise SamplingError(str(refusal), partial) from None
+            raise SamplingError(str(refusal) + _other_causes(problem, start, symmetries), partial) from None
         except KeyboardInterrupt as interruption:
             if isinstance(last := getattr(interruption, "result", None), warmup.Ensemble):
                 reached = last.chains.points
