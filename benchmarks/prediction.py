@@ -1,6 +1,7 @@
 """`predict` against `estimate`: whether they agree, and how much sooner the theory answers.
 
 The first table gives the time of a compiled `predict`, and of the `estimate` whose standard error is 1% at every time.
+That time is scaled from the standard error reached. Fewer runs take longer steps, so `--share` understates it.
 The second compares the two where no closed form is known. `run.py --only predict` times the first calls.
 """
 
@@ -24,19 +25,16 @@ def measure(system, times, num_particles, num_runs, **options):
     return fluctuation.estimate(system, times, key=jax.random.key(0), progress=False, **sizes, **options)
 
 
-def speed(names, num_particles):
-    print(f"| System | predict | estimate, N = {num_particles} | Runs | Standard error | Ratio |\n" + "|---" * 6 + "|")
-    for name in names:
-        system, initial = problem(name, 1)
-        worst = lambda result: np.max(result.interacting_stderr / result.interacting)
-        pilot = measure(system, TIMES, num_particles, 1024, initial=initial)  # it also compiles
-        runs = 1024 * math.ceil((worst(pilot) / 0.01) ** 2)
-        slow, result = seconds(lambda s=system, r=runs, i=initial: measure(s, TIMES, num_particles, r, initial=i))
-        fast = race({"": lambda s=system, i=initial: fluctuation.predict(s, TIMES, initial=i)}, rounds=3)[""]
-        print(
-            f"| {name} | {fast:.3f} s | {slow:.1f} s | {runs:,} | {worst(result):.2%} | {slow / fast:,.0f} |",
-            flush=True,
-        )
+def speed(name, num_particles, share):
+    system, initial = problem(name, 1)
+    worst = lambda result: np.max(result.interacting_stderr / result.interacting)
+    pilot = measure(system, TIMES, num_particles, 512, initial=initial)  # it also compiles
+    runs = 512 * math.ceil(share * (worst(pilot) / 0.01) ** 2)
+    taken, result = seconds(lambda: measure(system, TIMES, num_particles, runs, initial=initial))
+    factor = (worst(result) / 0.01) ** 2
+    fast = race({"": lambda: fluctuation.predict(system, TIMES, initial=initial)}, rounds=3)[""]
+    measured = f"{taken:.1f} s for {runs:,} runs, {worst(result):.2%}"
+    print(f"| {name} | {fast:.4f} s | {measured} | {factor * taken:.0f} s | {factor * taken / fast:,.0f} |", flush=True)
 
 
 def agreement(num_particles, num_runs):
@@ -51,10 +49,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*NAMES, "agreement"], default=[*NAMES, "agreement"])
     parser.add_argument("--particles", type=int, default=400)
+    parser.add_argument("--share", type=float, default=1.0, help="of the runs that 1%% needs, to finish sooner")
     parser.add_argument("--runs", type=int, default=2000, help="for the second table")
     arguments = parser.parse_args()
     print(machine())
     if names := [name for name in arguments.only if name in NAMES]:
-        speed(names, arguments.particles)
+        print(f"| System | predict | estimate, N = {arguments.particles} | Scaled to 1% | Ratio |\n" + "|---" * 5 + "|")
+        for name in names:
+            speed(name, arguments.particles, arguments.share)
     if "agreement" in arguments.only:
         agreement(arguments.particles, arguments.runs)

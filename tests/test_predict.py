@@ -93,12 +93,12 @@ def test_a_noisy_system_in_the_plane_away_from_equilibrium():
 
 
 def test_above_two_dimensions_the_error_bars_hold():
-    result = predict(GradientFlow(square, square), [0, 0.25], initial=Normal(np.ones(3), 0.8), norm=GAUSSIAN)
-    assert (
-        np.abs(scores(Case(None, None, *springs([0, 0.25], 0.8, dim=3), {}), result)).max() < 4.5
-    )  # 7 degrees of freedom
-    assert (result.interacting_stderr / result.interacting > 0).all()
-    assert result.error < 0.01
+    """KSD Descent on the line, beside two idle coordinates."""
+    k_pi = lambda x, y: (x[0] * y[0] + 1 - 2 * (x[0] - y[0]) ** 2) * jnp.exp(-((x[0] - y[0]) ** 2) / 2)
+    result = predict(GradientFlow(interaction=k_pi), 0.5, initial=Normal(np.zeros(3)))
+    exact = Case(None, None, AT_TARGET.interacting[1], 2.0, {})
+    assert np.abs(scores(exact, result)).max() < 4.5  # Student's t, with 7 degrees of freedom
+    assert 0 < result.interacting_stderr[0] < 0.03 * result.interacting[0]
 
 
 @pytest.mark.parametrize("noisy", [False, True])
