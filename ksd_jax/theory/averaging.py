@@ -13,7 +13,7 @@ from ksd_jax.theory.refinement import ConvergenceError, Level, Unresolved, ladde
 Solver = Callable[[Nodes, Level], np.ndarray]
 
 LEVELS = {
-    1: ladder((64, 96, 128, 192, 320, 512, 768, 1024), 5e-8, dear_from=512, gain=2.0),
+    1: ladder((64, 96, 136, 192, 288, 512, 768, 1024), 5e-8, dear_from=512, gain=2.0),
     2: ladder((256, 384, 640, 1024, 1536, 2304), 5e-5, dear_from=1024),
 }
 ROUGH: dict[str, Any] = {"erratic": True, "acceptable": 2e-2}  # a jump converges like the spacing

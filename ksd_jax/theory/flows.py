@@ -112,11 +112,15 @@ def tangents(flow: Flow, changes: np.ndarray, times: np.ndarray, accuracy: float
 def curves(problem: Problem, times: np.ndarray, rough: bool, nodes: Nodes, level: Level) -> np.ndarray:
     """The interacting and the independent fluctuation on these nodes."""
     flow, columns = Flow(problem, nodes, times[-1]), []
+    checked = np.array([problem.points.min(axis=0), problem.points.max(axis=0)])
     changes = perturbations(nodes, _directions(flow, times, level.accuracy))
     for x, tangent in tangents(flow, changes, times, level.accuracy):
         dipoles = (nodes.weights[:, None] * tangent).reshape(x.size, -1)
         bulk = x.T[nodes.weights > 1e-5 * nodes.weights.max()]
-        values, slopes, mixed = norm_blocks(problem, x, rough or is_rough(problem, bulk))
+        if (bulk < checked[0]).any() or (bulk > checked[1]).any():  # a jump may lie where only now there is mass
+            checked = np.array([np.minimum(bulk.min(axis=0), checked[0]), np.maximum(bulk.max(axis=0), checked[1])])
+            rough = rough or is_rough(problem, checked)
+        values, slopes, mixed = norm_blocks(problem, x, rough)
         independent = matrices.variance(values, nodes.weights)
         columns.append([independent + np.vdot(dipoles, 2 * slopes @ changes + mixed @ dipoles), independent])
     return np.transpose(columns)

@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
 
 def _side(points: np.ndarray) -> int:
     """Of a tile. Many nodes on the line are worth a second executable."""
-    return 128 if points.shape[1] == 2 or (points.shape[1] == 1 and len(points) > 320) else 64
+    return {1: 96 if len(points) < 500 else 128, 2: 128}.get(points.shape[1], 64)
 
 
 def _differentiate(function: Callable[[Array], Any], points: Array) -> Any:

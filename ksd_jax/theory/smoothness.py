@@ -6,7 +6,7 @@ from ksd_jax.kernels import Kernel
 from ksd_jax.theory import matrices
 from ksd_jax.theory.problem import Problem
 
-_SAMPLES = (256, 64, 64)
+_SAMPLES = (192, 64, 64)
 
 
 def _jumps_along(problem: Problem, kernel: Kernel, order: int, ends: np.ndarray) -> bool:
