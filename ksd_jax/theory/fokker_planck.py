@@ -26,6 +26,7 @@ LEVELS = {
     2: ladder((22**2, 28**2, 34**2, 42**2), 1.2e-3, dear_from=28**2, gain=1.8),
 }
 _MOST_STEPS = 4000
+_HOPELESS_SIZE = 192  # a grid this fine that cannot hold tails that drift outwards is not worth refining
 
 
 class _Field(NamedTuple):
@@ -136,7 +137,11 @@ def evolve(
             if trial is not None and boxes.spills(grid, trial[0], accuracy, period):
                 trial, factor = None, 0.5
                 if equation.pace(state[0]) * taken < 1e-3 * accuracy:
-                    raise Unresolved("The law has tails far longer than its finest features.")
+                    cause = f"At t = {now:.4g} the law's tails run away, or are far longer than its finest features."
+                    drift = equation.field.drift(state[0])[0]
+                    if grid.size >= _HOPELESS_SIZE and (drift[0] < 0 or drift[-1] > 0):
+                        raise ConvergenceError(f"{cause} Ask for earlier times, or use fluctuation.estimate.")
+                    raise Unresolved(cause)
             length = max(length, taken * factor) if factor > 1 else taken * factor
             if trial is None:
                 continue
