@@ -29,8 +29,8 @@ class Prediction:
             above two dimensions, and for a start given as a function.
         limit: `interacting` as t -> infinity, which is infinite where the start is an unstable equilibrium.
             It is None where the theory does not give it.
-        error: The largest relative change between the last two resolutions. The finer one is returned,
-            and for smooth problems it is far more accurate than this.
+        error: The largest relative change between the last two resolutions. The finer one is returned.
+            On the line it is usually far more accurate than this, and in the plane it may be no better.
         method: How it was computed.
     """
 
