@@ -21,6 +21,7 @@ def _spread(bound: PyTree, layout: Layout, missing: float) -> np.ndarray:
         if isinstance(part, np.ndarray):
             entries = np.array(value, object)
             return [np.broadcast_to(np.where(entries == None, missing, entries).astype(float), part.shape)]  # noqa: E711
+        node: Any
         children, node = jax.tree.flatten(part, is_leaf=lambda child: child is not part)
         whole = value is None or jax.tree_util.all_leaves([value])
         values = [value] * len(children) if whole else node.flatten_up_to(value)
