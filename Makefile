@@ -1,14 +1,19 @@
 # Each target sets up its own environment in $(VENV). Choose the interpreter with PYTHON=python3.13.
 PYTHON ?= python3
 VENV ?= .venv
+# Idle BLAS threads spin, and would take the other worker's core.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.plot
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.test
-	$(VENV)/bin/pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

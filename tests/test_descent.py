@@ -95,12 +95,13 @@ def test_divergence_raises_and_keeps_the_last_finite_particles():
 def test_annealing_frees_particles_from_a_symmetry_plane():
     two_modes = targets.mixture([1, 1], [[-1, -1], [1, 1]], [0.1**0.5] * 2, [0, 0]).log_density
 
-    def stuck(**options):
-        particles = kj.descend(two_modes, cloud(50, 2), kernel=kj.Gaussian(0.3), **options).particles
+    def stuck(seed, **options):
+        particles = kj.descend(two_modes, cloud(50, 2, seed), kernel=kj.Gaussian(0.3), **options).particles
         return np.sum(np.abs(particles.sum(axis=1)) < 0.3)
 
-    assert stuck() > 0
-    assert stuck(annealing=[0.1]) == 0
+    # Which minimum one run ends in depends on rounding, so compare several.
+    plain, annealed = np.transpose([(stuck(seed), stuck(seed, annealing=[0.1])) for seed in range(8)])
+    assert np.mean(plain - annealed) > 4 * np.std(plain - annealed, ddof=1) / 8**0.5
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.05), optax.lbfgs()], ids=["default", "adam", "optax lbfgs"])

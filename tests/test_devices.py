@@ -17,6 +17,8 @@ from oracles import cloud, lopsided
 
 import ksd_jax as kj
 
+pytestmark = pytest.mark.slow
+
 
 def answers():
     """No size here is a multiple of four."""

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from matplotlib import pyplot
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 

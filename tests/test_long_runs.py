@@ -101,6 +101,7 @@ print(run.status)
 """
 
 
+@pytest.mark.slow
 def test_real_signals_leave_a_checkpoint_that_another_process_resumes(tmp_path, float32):
     path, steps = tmp_path / "run.npz", 0
     saved_steps = lambda: max(map(np.size, storage.read(path, "checkpoint")[1].values()), default=0)

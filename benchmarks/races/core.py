@@ -99,7 +99,7 @@ def ksd(size, pytree):
     return Race(lambda: kj.ksd(log_density, particles))
 
 
-@benchmark(cpu=[{"size": 50, "dim": 2}, {"size": 300, "dim": 5}, {"size": 1000, "dim": 3}, {"size": 2000, "dim": 10}])
+@benchmark(cpu=[{"size": 50, "dim": 2}, {"size": 300, "dim": 5}, {"size": 1000, "dim": 3}, {"size": 2000, "dim": 2}])
 def descend(size, dim):
     """`descend` until it reaches the KSD at which `ksdd_lbfgs` stops. A separate process finds that step."""
     x, kernel = cloud(size, dim), kj.Gaussian(1.0)
