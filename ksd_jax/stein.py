@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ksd_jax import kernels, pairwise
@@ -144,14 +144,15 @@ def _discrepancy(
     root: bool,
     tile_size: int | None,
 ) -> Array:
-    if kernel is None:
-        kernel = kernels.default_kernel(points, weights)
-    scores = target.scores(points)
+    scores, unit = target.scores(points), jnp.ones((), points.dtype)
+    if kernel is None:  # in units of the bandwidth the kernel is a constant, which keeps gradients on the fast path
+        unit, origin = kernels.bandwidth(points, weights), lax.stop_gradient(points[jnp.argmax(weights)])
+        kernel, points, scores = kernels.IMQ(1.0), (points - origin) / unit, scores * unit
     value = stein_total(kernel, points, scores, weights, tile_size)
     if statistic == "u":
         own = jnp.sum(weights**2 * pairwise.diagonal(SteinPairs(kernel), (points, scores)))
-        return (value - own) / (1 - jnp.sum(weights**2))
-    return safe_sqrt(value) if root else value
+        value = (value - own) / (1 - jnp.sum(weights**2))
+    return safe_sqrt(value) / unit if root else value / unit**2
 
 
 def safe_sqrt(value: Array) -> Array:

@@ -96,10 +96,10 @@ def test_annealing_frees_particles_from_a_symmetry_plane():
     two_modes = targets.mixture([1, 1], [[-1, -1], [1, 1]], [0.1**0.5] * 2, [0, 0]).log_density
 
     def stuck(seed, **options):
-        particles = kj.descend(two_modes, cloud(50, 2, seed), kernel=kj.Gaussian(0.3), **options).particles
+        particles = kj.descend(two_modes, 0.3 * cloud(50, 2, seed), kernel=kj.Gaussian(0.3), **options).particles
         return np.sum(np.abs(particles.sum(axis=1)) < 0.3)
 
-    # Which minimum one run ends in depends on rounding, so compare several.
+    # The particles start around the saddle. Which minimum a run ends in depends on rounding, so compare several.
     plain, annealed = np.transpose([(stuck(seed), stuck(seed, annealing=[0.1])) for seed in range(8)])
     assert np.mean(plain - annealed) > 4 * np.std(plain - annealed, ddof=1) / 8**0.5
 

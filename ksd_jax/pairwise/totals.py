@@ -135,18 +135,22 @@ def _factored_sweep(
         (slopes,) = derivative(jnp.ones_like(tile))
 
         def carry_back(exact: bool) -> PyTree:
-            by_left, by_right, by_point = totals[1]
+            """The rows' and the columns' shares of the gradient, each in the factors and in the points."""
+            by_factor, by_point = jax.tree.map(lambda blocks: jnp.zeros_like(blocks[0]), (right, tiles))
             if exact:
                 weighted = jax.tree.map(lambda slope: masses[i][:, None] * slope * masses[j], slopes)
                 rows, columns = jax.vjp(partial(form.exact_products, unroll=1), *own())[1](weighted)
-                return by_left, by_right, _add_at(_add_at(by_point, i, multiplicity, rows), j, multiplicity, columns)
+                return by_factor, rows, by_factor, columns
             columns = jax.tree.map(lambda a, slope: matmul(a[i], slope), weighted_left, slopes)
             if len(masses) == 1:  # by symmetry, the rows give as much again
-                return by_left, jax.tree.map(lambda sums: 2 * sums[None], columns), by_point
+                return by_factor, by_point, jax.tree.map(lambda sums: 2 * sums, columns), by_point
             rows = jax.tree.map(lambda b, slope: matmul(b[j], slope.T), weighted_right, slopes)
-            return _add_at(by_left, i, multiplicity, rows), _add_at(by_right, j, multiplicity, columns), by_point
+            return rows, by_point, columns, by_point
 
-        return values, either(exact_gradients, carry_back)
+        # The totals stay outside the branches, which would copy them.
+        shares, (by_left, by_right, by_point) = either(exact_gradients, carry_back), totals[1]
+        by_left, by_point = _add_at((by_left, by_point), i, multiplicity, shares[:2])
+        return values, (by_left, *_add_at((by_right, by_point), j, multiplicity, shares[2:]))
 
     zeros = jax.tree.map(jnp.zeros_like, (masses, (right, right, tiles) if differentiate else None))
     values, sums = walk(visit, zeros, len(masses))
