@@ -32,12 +32,12 @@ def test_row_sums_match_the_dense_matrix():
     np.testing.assert_allclose(pairwise.gradient_sums(kernel, x, y, weights[:, 0], tile_size=7), pulls, atol=1e-13)
 
 
-@pytest.mark.parametrize("kernel", [kj.Gaussian(1.0), kj.IMQ(1.0)])
-def test_float32_survives_offsets_and_distant_clusters(kernel):
+@pytest.mark.parametrize(("kernel", "tile_size"), [(kj.Gaussian(1.0), 16), (kj.IMQ(1.0), None), (kj.IMQ(1.0), 23)])
+def test_float32_survives_offsets_and_distant_clusters(kernel, tile_size):
     @jax.jit
     def evaluate(points, centres):
         log_density = lambda x: jax.nn.logsumexp(jax.vmap(standard_normal)(x - centres))
-        return jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel))(points)
+        return jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel, tile_size=tile_size))(points)
 
     for centres in np.float32(
         [[[1e4] * 5, [1e4 + 1] * 5], [[-50] * 5, [50] * 5], [[-100] * 5, [100] * 5], [[-3e3] * 5, [3e3] * 5]]

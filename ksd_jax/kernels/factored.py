@@ -15,13 +15,14 @@ from ksd_jax.pytree import Module, PyTree, Scalar, static
 
 matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
 UNROLL = 6
+_ONES = -2  # the column of ones in a right factor with an offset
 
 
 class Factored(Module):
     """k(x_i, y_j) = combine(left(x_i) . right(y_j)), where each side is a pytree of factors."""
 
     def factors(self, centred: PyTree, points: PyTree) -> tuple[PyTree, PyTree]:
-        """The left and the right factors, each (n, k). `centred` is `points` less a point in their midst."""
+        """The left and the right factors, each (..., k). `centred` is `points` less a point in their midst."""
         raise NotImplementedError
 
     def combine(self, products: PyTree) -> Array:
@@ -30,6 +31,15 @@ class Factored(Module):
     def exact_products(self, x: PyTree, y: PyTree, unroll: int) -> PyTree:
         """The same products from differences of coordinates, which cancel nothing."""
         raise NotImplementedError
+
+    def with_slopes(self, products: PyTree) -> tuple[Array, PyTree]:
+        """`combine`, and its derivative in each product."""
+        values, derivative = jax.vjp(self.combine, products)
+        return values, *derivative(jnp.ones_like(values))
+
+    def value_sums(self, values: Array, weights: Array, slope_sums: PyTree) -> Array:
+        """`values @ weights`. It may come from `slope_sums`, each slope times its weighted right factor."""
+        return matmul(values, weights)
 
     def gram(self, x: PyTree, y: PyTree, exact: bool) -> Array:
         if exact:
@@ -59,18 +69,18 @@ def coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array, unroll
 
 def _exact_stein_products(x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> list[Array]:
     """|x - y|^2, s_x . s_y and (s_x - s_y) . (x - y)."""
-    summands = lambda x, s, y, t: [(x - y) ** 2, s * t, (s - t) * (x - y)]
-    return coordinate_sums(summands, *(a.T[:, :, None] for a in x), *(a.T[:, None] for a in y), unroll=unroll)
+    summands = lambda x, s, y, t: [(x[:, None] - y) ** 2, s[:, None] * t, (s[:, None] - t) * (x[:, None] - y)]
+    return coordinate_sums(summands, *(array.T for array in (*x, *y)), unroll=unroll)
 
 
 def _with_offset(left: Array, right: Array, offset: Array) -> tuple[Array, Array]:
     """Factors of left_i . right_j + offset_i + offset_j."""
-    one = jnp.ones_like(offset)
-    return jnp.column_stack([left, offset, one]), jnp.column_stack([right, one, offset])
+    offset, one = offset[..., None], jnp.ones_like(offset)[..., None]
+    return jnp.concatenate([left, offset, one], -1), jnp.concatenate([right, one, offset], -1)
 
 
 def _squared_distances(x: Array, scale: Scalar) -> tuple[Array, Array]:
-    return _with_offset(-2 * scale * x, x, scale * jnp.sum(x * x, axis=1))
+    return _with_offset(-2 * scale * x, x, scale * jnp.sum(x * x, axis=-1))
 
 
 class Plain(Factored):
@@ -85,7 +95,7 @@ class Plain(Factored):
         return self.kernel.profile(products)
 
     def exact_products(self, x: Array, y: Array, unroll: int) -> Array:
-        (squared,) = coordinate_sums(lambda x, y: [(x - y) ** 2], x.T[:, :, None], y.T[:, None], unroll=unroll)
+        (squared,) = coordinate_sums(lambda x, y: [(x[:, None] - y) ** 2], x.T, y.T, unroll=unroll)
         return self.kernel.sharpness() * squared
 
 
@@ -98,7 +108,7 @@ class Stein(Factored):
     def factors(self, centred: tuple[Array, Array], points: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         (x, s), scores = centred, points[1]
         u = _squared_distances(x, self.kernel.sharpness())
-        b = _with_offset(-jnp.hstack([x, s]), jnp.hstack([s, x]), jnp.sum(x * s, axis=1))
+        b = _with_offset(-jnp.concatenate([x, s], -1), jnp.concatenate([s, x], -1), jnp.sum(x * s, axis=-1))
         return (u[0], scores, b[0]), (u[1], scores, b[1])
 
     def combine(self, products: tuple[Array, Array, Array]) -> Array:
@@ -117,12 +127,15 @@ class GaussianStein(Factored):
     def factors(self, centred: tuple[Array, Array], points: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         x, scores, h = centred[0], points[1], self.sharpness
         exponent, q = _squared_distances(x, -h / 2), scores - h * x
-        folded = _with_offset(q, q, h * (jnp.sum(x * (scores - h / 2 * x), axis=1) + x.shape[1] / 2))
+        folded = _with_offset(q, q, h * (jnp.sum(x * (scores - h / 2 * x), axis=-1) + x.shape[-1] / 2))
         return (exponent[0], folded[0]), (exponent[1], folded[1])
 
     def combine(self, products: tuple[Array, Array]) -> Array:
         exponent, folded = products
         return jnp.exp(exponent) * (folded + self.sharpness * exponent)
+
+    def value_sums(self, values: Array, weights: Array, slope_sums: tuple[Array, Array]) -> Array:
+        return slope_sums[0][:, _ONES] - self.sharpness * slope_sums[1][:, _ONES]  # no tile of values is stored
 
     def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array]:
         (squared, a, b), h = _exact_stein_products(x, y, unroll), self.sharpness

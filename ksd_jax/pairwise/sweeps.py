@@ -1,0 +1,128 @@
+"""One pass over the pairs that gives their weighted sum and its gradient: for any pair function, and a fast one.
+
+Each takes `walk(visit, totals, count)`, the inputs `(pairs, points, weights)` and the side of a tile.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.kernels import matmul
+from ksd_jax.kernels.factored import UNROLL, middle
+from ksd_jax.pairwise.tiles import either, join, positions, split, split_weights, too_wide
+from ksd_jax.pairwise.triangle import add_at, at
+from ksd_jax.pytree import PyTree, select
+
+
+def by_autodiff(walk: Callable[..., PyTree], inputs: PyTree, limit: int, wanted: list[bool], exact: bool) -> PyTree:
+    """The sum of any pair function, and its gradient in each wanted leaf of the inputs."""
+    pairs, points, weights = inputs
+    tiles = (split(points, limit), split_weights(weights, limit))
+    leaves, structure = jax.tree.flatten((pairs, *tiles))
+    num_shared, count = len(jax.tree.leaves(pairs)), len(tiles[1])
+    active = [k for k, flag in enumerate(wanted) if flag]
+    take = lambda k, index: leaves[k] if k < num_shared else at(leaves[k], index)
+
+    def tile_sum(rows: dict[int, Array], columns: dict[int, Array], i: Any, j: Any) -> Array:
+        def assemble(given: dict[int, Array], index: Any) -> PyTree:
+            return jax.tree.unflatten(structure, [given.get(k, take(k, index)) for k in range(len(leaves))])
+
+        (pairs, x, w), (_, y, v) = assemble(rows, i), assemble(columns, j)
+        return jnp.sum(w * jnp.sum(pairs.gram(x, y, exact) * v, axis=1))
+
+    def visit(totals: PyTree, i: Any, j: Any, multiplicity: Any) -> PyTree:
+        rows, columns = ({k: take(k, index) for k in active} for index in (i, j))
+        value, (by_row, by_column) = jax.value_and_grad(tile_sum, (0, 1))(rows, columns, i, j)
+        shared = {k: total + multiplicity * by_row[k] for k, total in totals[0].items()}
+        own = lambda gradients: {k: gradients[k] for k in active if k >= num_shared}
+        by_column = by_row if count == 1 else by_column  # by symmetry, which lets the compiler drop those sums
+        return (
+            shared,
+            add_at(totals[1], i, multiplicity, (value, own(by_row))),
+            add_at(totals[2], j, multiplicity, own(by_column)),
+        )
+
+    shared, own = ({k: jnp.zeros_like(leaves[k]) for k in active if (k < num_shared) == flag} for flag in (True, False))
+    shared, (values, by_row), by_column = walk(visit, (shared, (jnp.zeros(count, weights.dtype), own), own), count)
+    return jnp.sum(values), [*shared.values(), *(join(by_row[k] + by_column[k], len(weights)) for k in own)]
+
+
+def _overwrite(sums: PyTree, gradients: PyTree) -> PyTree:
+    """Put each gradient in the first columns of one array of sums, which spares the loop a second set of totals."""
+    leaves, structure = jax.tree.flatten(sums)
+    for k, gradient in enumerate(jax.tree.leaves(gradients)):
+        leaves[k] = jnp.hstack([gradient, leaves[k][:, gradient.shape[1] :]])
+    return structure.unflatten(leaves)
+
+
+def _read_back(sums: PyTree, like: PyTree) -> PyTree:
+    """The gradients that `_overwrite` put there."""
+    leaves, structure = jax.tree.flatten(like)
+    return structure.unflatten(a[..., : b.shape[-1]] for a, b in zip(jax.tree.leaves(sums), leaves, strict=False))
+
+
+def by_factors(walk: Callable[..., PyTree], inputs: PyTree, limit: int, differentiate: bool) -> tuple[Array, PyTree]:
+    """The sum of a factored function and its gradient in the points alone, several times faster.
+
+    Factors are built once, outside the loop. Every product is symmetric, so a tile's slopes times the right
+    factors give the gradient in the left ones, for its rows and for its columns. No tile is ever transposed.
+    """
+    pairs, points, weights = inputs
+    form, centre = pairs.factored(positions(points).shape[-1]), middle(points)
+    tiles, masses = split(points, limit), split_weights(weights, limit)
+    exact_values = too_wide(pairs, points)
+    exact_gradients = weights.dtype == np.float32 and too_wide(pairs, points, for_gradients=True)
+    factors = lambda tiles: form.factors(jax.tree.map(jnp.subtract, tiles, centre), tiles)
+    left, pull_back, right = jax.vjp(factors, tiles, has_aux=True)
+    flip = partial(jax.tree.map, jnp.matrix_transpose)
+    flipped, count = flip(right), len(masses)
+
+    def products(i: Any, j: Any) -> PyTree:
+        by_differences = lambda: form.exact_products(at(tiles, i), at(tiles, j), UNROLL)
+        by_products = lambda: jax.tree.map(matmul, at(left, i), at(flipped, j))
+        return either(exact_values, lambda exact: by_differences() if exact else by_products())
+
+    def add_values(totals: Array, i: Any, j: Any, multiplicity: Any) -> Array:
+        return add_at(totals, i, multiplicity, matmul(form.combine(products(i, j)), at(masses, j)))
+
+    if not differentiate:
+        return jnp.sum(walk(add_values, jnp.zeros_like(masses), count) * masses), ()
+
+    def add_gradients(totals: PyTree, i: Any, j: Any, multiplicity: Any) -> PyTree:
+        w, v = at(masses, i), at(masses, j)
+        tile, slopes = form.with_slopes(products(i, j))
+        row_sums = lambda: jax.tree.map(lambda slope, factor: matmul(slope, v[:, None] * factor), slopes, at(right, j))
+        nothing = lambda: jax.tree.map(jnp.zeros_like, at(flipped, 0)) if count > 1 else ()
+
+        def column_sums(diagonal: bool) -> PyTree:
+            if diagonal:  # its columns are its rows
+                return nothing()
+            return jax.tree.map(lambda factor, slope: matmul(factor * w, slope), at(flipped, i), slopes)
+
+        def carry_back(exact: bool) -> PyTree:
+            if not exact:
+                return row_sums(), either(i == j, column_sums)
+            weighted = jax.tree.map(lambda slope: w[:, None] * slope * v, slopes)
+            rows, columns = jax.vjp(partial(form.exact_products, unroll=1), at(tiles, i), at(tiles, j))[1](weighted)
+            columns = jax.tree.map(lambda gradient: gradient * (i != j), columns)
+            return _overwrite(row_sums(), rows), flip(_overwrite(flip(nothing()), columns)) if count > 1 else ()
+
+        rows, columns = either(exact_gradients, carry_back)  # the totals stay outside the branches, which copy them
+        values, by_row, by_column = totals
+        return (
+            add_at(values, i, multiplicity, form.value_sums(tile, v, rows)),
+            add_at(by_row, i, multiplicity > 0, rows),
+            add_at(by_column, j, multiplicity > 0, columns),
+        )
+
+    start = jax.tree.map(jnp.zeros_like, (masses, right, flipped if count > 1 else ()))
+    values, sums, by_column = walk(add_gradients, start, count)
+    sums = jax.tree.map(jnp.add, sums, flip(by_column)) if count > 1 else sums
+    (by_products,) = pull_back(jax.tree.map(lambda array: masses[..., None] * array, sums))
+    halves = select(exact_gradients, _read_back(sums, tiles), by_products)
+    return jnp.sum(values * masses), jax.tree.map(lambda half: 2 * half, join(halves, len(weights)))
