@@ -93,23 +93,25 @@ class Driver:
         advance: Callable[[State, int], State],
         state: State,
         *,
-        finished: Callable[[State], bool],
         count: Callable[[State], int],
         total: int | None = None,
+        finished: Callable[[State], bool] | None = None,
         unit: str = "step",
+        salvage: Callable[[State], Any] = lambda state: state,
     ) -> State:
         """Call `advance(state, budget)` until `finished(state)`, with budgets that keep each call short.
 
         `advance` does at most `budget` units of work, and the outcome must not depend on how the work
-        is divided. The state is a pytree of arrays with a fixed structure; their shapes may change.
-        Ctrl-C raises `Interrupted` with the last whole state.
+        is divided. The state is a pytree of arrays with a fixed structure; their shapes may change. By
+        default it is finished when its `count` is `total`. Ctrl-C raises `Interrupted`, with `salvage` of
+        the last whole state.
         """
         state, budget = self._restore(stage, state), 1
         quiet = max(0.1, _QUIET_SECONDS - self._clock())
         options = {"desc": stage, "total": total, "unit": unit, "delay": quiet, "leave": False}
         try:
             with tqdm(initial=count(state), disable=not self._progress, **options) as bar:
-                while not finished(state):
+                while not (count(state) == total if finished is None else finished(state)):
                     start = self._clock()
                     state = jax.block_until_ready(advance(state, budget))
                     now = self._clock()
@@ -119,7 +121,7 @@ class Driver:
                         self._save(stage, state)
         except KeyboardInterrupt:
             self._save(stage, state)
-            raise Interrupted(state) from None
+            raise Interrupted(salvage(state)) from None
         self._save(stage, state)
         return state
 

@@ -35,7 +35,7 @@ class Factored(Module):
     def with_slopes(self, products: PyTree) -> tuple[Array, PyTree]:
         """`combine`, and its derivative in each product."""
         values, derivative = jax.vjp(self.combine, products)
-        return values, *derivative(jnp.ones_like(values))
+        return values, derivative(jnp.ones_like(values))[0]
 
     def value_sums(self, values: Array, weights: Array, slope_sums: PyTree) -> Array:
         """`values @ weights`. It may come from `slope_sums`, each slope times its weighted right factor."""

@@ -6,8 +6,9 @@ point at weight zero, which keeps every pair function finite.
 """
 
 from ksd_jax.pairwise.rows import diagonal, gradient_sums, matvec, row_sums
-from ksd_jax.pairwise.tiles import Pairs, any_in_batch, guarded, map_rows, split
+from ksd_jax.pairwise.tiles import Pairs, any_in_batch, guarded, map_rows, split, tile_limit
 from ksd_jax.pairwise.totals import total
+from ksd_jax.pairwise.triangle import nth_pair
 
 __all__ = [
     "Pairs",
@@ -17,7 +18,9 @@ __all__ = [
     "guarded",
     "map_rows",
     "matvec",
+    "nth_pair",
     "row_sums",
     "split",
+    "tile_limit",
     "total",
 ]

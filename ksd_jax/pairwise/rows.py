@@ -20,7 +20,7 @@ def diagonal(pairs: Pairs, points: PyTree) -> Array:
         row = jax.tree.map(lambda array: array[None], point)
         return pairs.gram(row, row, True)[0, 0]
 
-    return map_rows(jax.vmap(entry), points, tile_limit(pairs, points, True, None) ** 2)
+    return map_rows(jax.vmap(entry), points, tile_limit(pairs, points, True) ** 2)
 
 
 def row_sums(
@@ -40,6 +40,7 @@ def row_sums(
 
     def compute(exact: bool, x: PyTree, pairs: Pairs, y: PyTree, weights: Array) -> PyTree:
         limit = tile_limit(pairs, x, exact, tile_size)
+        limit *= 1 if exact or tile_size else 2  # fewer tiles are alive at once than in `total`
         share = partial(reduce_tile, lambda x, y: pairs.gram(x, y, exact))
 
         def over_columns(rows: PyTree) -> PyTree:

@@ -57,13 +57,13 @@ def _overwrite(sums: PyTree, gradients: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(sums)
     for k, gradient in enumerate(jax.tree.leaves(gradients)):
         leaves[k] = jnp.hstack([gradient, leaves[k][:, gradient.shape[1] :]])
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _read_back(sums: PyTree, like: PyTree) -> PyTree:
     """The gradients that `_overwrite` put there."""
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(a[..., : b.shape[-1]] for a, b in zip(jax.tree.leaves(sums), leaves, strict=False))
+    return jax.tree.unflatten(structure, [jax.tree.leaves(sums)[k][..., : a.shape[-1]] for k, a in enumerate(leaves)])
 
 
 def by_factors(walk: Callable[..., PyTree], inputs: PyTree, limit: int, differentiate: bool) -> tuple[Array, PyTree]:

@@ -29,7 +29,8 @@ def positions(points: PyTree) -> Array:
     return jax.tree.leaves(points)[0]
 
 
-def tile_limit(pairs: Pairs, points: PyTree, exact: bool, tile_size: int | None) -> int:
+def tile_limit(pairs: Pairs, points: PyTree, exact: bool, tile_size: int | None = None) -> int:
+    """The longest side of a tile that keeps its working memory near the cache, unless `tile_size` is given."""
     dim = positions(points).shape[-1]
     side = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
     floats = max(pairs.floats_per_pair(dim), dim if exact else 1)

@@ -47,7 +47,7 @@ def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) ->
 def _sealed(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """The same function, hidden from reverse mode's partial evaluation.
 
-    That would hoist what is constant out of the loop: a second copy of each branch to compile, and tiles of ones to read.
+    That hoists constants out of the loop, which leaves each branch to compile twice and tiles of ones to read.
     """
     sealed = jax.custom_jvp(function)
     sealed.defjvp(partial(jax.jvp, function))

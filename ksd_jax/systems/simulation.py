@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ksd_jax.driver import Driver, Interrupted, require_memory
+from ksd_jax.driver import Driver, require_memory
 from ksd_jax.fourier import Fourier
 from ksd_jax.inputs import as_cloud, as_key
 from ksd_jax.pytree import PyTree, is_concrete
@@ -91,11 +91,16 @@ def _run_on_host(
         return jax.tree.map(lambda *leaves: np.stack(leaves), *records.values())
 
     percent = lambda run: int(100 * (edges[run[2]] + np.asarray(run[0].elapsed)[0]) / (times[-1] or 1))
-    options: dict[str, Any] = {"finished": lambda run: run[2] == len(times), "count": percent, "total": 100}
-    try:
-        Driver(None, progress=progress).run("Simulating", advance, (states, degree, 0), unit="%", **options)
-    except Interrupted:
-        raise Interrupted(_unpack(stacked()) if records else None) from None
+    Driver(None, progress=progress).run(
+        "Simulating",
+        advance,
+        (states, degree, 0),
+        count=percent,
+        total=100,
+        finished=lambda run: run[2] == len(times),
+        unit="%",
+        salvage=lambda _: _unpack(stacked()) if records else None,
+    )
     return stacked()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ksd_jax import storage
+from ksd_jax import blas, storage
 from ksd_jax.kernels import KernelLike
 from ksd_jax.systems.definitions import System
 from ksd_jax.systems.times import as_times
@@ -147,7 +147,8 @@ def predict(
             "Ask for a late, finite time."
         )
     grid = np.unique([0, *requested, *[np.inf] * has_limit])
-    values, error, stderr = method(grid, tolerance)
+    with blas.single_threaded(problem.dim == 1):
+        values, error, stderr = method(grid, tolerance)
     values, columns = np.maximum(values, 0), np.searchsorted(grid, requested)
     errors = np.zeros((3, len(grid))) if stderr is None else stderr
     limit = float(values[0, -1]) if has_limit else None

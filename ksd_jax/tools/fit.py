@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from scipy import fft
 
-from ksd_jax import devices, kernels, pairwise, storage
+from ksd_jax import blas, devices, kernels, pairwise, storage
 from ksd_jax.driver import Driver, Interrupted
 from ksd_jax.inputs import as_count, as_key, check_positive
 from ksd_jax.kernels import Kernel, KernelLike, matmul
@@ -33,7 +33,6 @@ _CELLS = 128
 _FEWEST_BLOCKS = 6  # the fewest whose sign flips can give p < 0.05
 _LONG_CHAIN = 256
 _BURN_IN = 5  # consecutive stray draws that chance does not explain
-_TILE = 512
 _PART_WORK = 2**31
 _FLIPS_AT_ONCE = 4096
 _LENGTH_SCALES = (1 / 10, 1 / 3, 1.0)  # times the typical distance between two draws of the target
@@ -92,11 +91,10 @@ def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: 
 
     The tiles lie on wrapped diagonals, of which `start` and `stop` are fractions. Only the symmetric part is right.
     """
-    pairs, (count, dim), shares = SteinPairs(kernel), scored[0].shape, devices.count()
+    pairs, count, shares = SteinPairs(kernel), len(scored[0]), devices.count()
 
     def compute(exact: bool, share: Array, pairs: SteinPairs, scored: Scored, start: Array, stop: Array) -> Array:
-        limit = max(4, min(_TILE, 2 * _TILE // math.isqrt(max(pairs.floats_per_pair(dim), dim * exact))))
-        tiles = pairwise.split(scored, limit)
+        tiles = pairwise.split(scored, pairwise.tile_limit(pairs, scored, exact))
         number, rows = tiles[0].shape[:2]
         side, steps = min(_CELLS, (rows - 1) // cell + 2), number * (number + 1) // 2
         first, last = (jnp.minimum(jnp.floor(end * steps).astype(jnp.int32), steps) for end in (start, stop))
@@ -107,7 +105,7 @@ def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: 
 
         def add(turn: Array, sums: Array) -> Array:
             index = first + turn * shares + share
-            i, j = index % number, (index + index // number) % number
+            i, j = (tile.astype(jnp.int32) for tile in pairwise.nth_pair(index, number))
             gram = pairs.gram((tiles[0][i], tiles[1][i]), (tiles[0][j], tiles[1][j]), exact)
             block = matmul(members(i).astype(gram.dtype), matmul(gram, members(j).T.astype(gram.dtype)))
             corner, factor = (i * rows // cell, j * rows // cell), jnp.where(i == j, 1, 2) * (index < last)
@@ -135,7 +133,7 @@ def _sweep(family: list[Kernel], scored: Scored, cell: int, progress: bool) -> n
     start, done = (np.zeros((len(family), _CELLS, _CELLS)), 0), operator.itemgetter(1)
     try:
         sums, _ = Driver(None, progress=progress).run(
-            "Test of fit", advance, start, finished=lambda s: done(s) == parts, count=done, total=parts, unit="part"
+            "Test of fit", advance, start, count=done, total=parts, unit="part"
         )
     except Interrupted:
         raise KeyboardInterrupt from None  # part of a sum is of no use
@@ -171,6 +169,7 @@ def _refuse_burn_in(points: np.ndarray, scores: np.ndarray, length: int) -> None
         )
 
 
+@blas.single_threaded()
 def goodness_of_fit(
     log_density: LogDensity | PyTree,
     samples: PyTree,

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver, Interrupted
+from ksd_jax.driver import Driver
 from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.pytree import Module, PyTree, select
@@ -195,12 +195,8 @@ def stein_points(
         new = box.constrain(np.asarray(cloud.points)[len(old) : count(cloud)])
         return jax.device_put(layout.unflatten(np.vstack([old, box.inside(new.astype(dtype))])))
 
-    try:
-        cloud = Driver(None, progress=progress).run(
-            "Stein points", advance, cloud, finished=lambda c: count(c) == size, count=count, total=size, unit="point"
-        )
-    except Interrupted as interruption:
-        raise Interrupted(placed(interruption.result)) from None
+    driver = Driver(None, progress=progress)
+    cloud = driver.run("Stein points", advance, cloud, count=count, total=size, unit="point", salvage=placed)
     if not np.isfinite(np.asarray(cloud.points)).all():
         raise explain_non_finite(search.target, search.pilot, "pilot")
     return placed(cloud)

@@ -10,7 +10,7 @@ from jax import Array
 from scipy import linalg
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver, Interrupted, require_memory
+from ksd_jax.driver import Driver, require_memory
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree
@@ -152,12 +152,14 @@ def reweight(
             raise ValueError(f"k_pi(x, x) is not positive at row {matrix.diagonal.argmin()}. {_INDEFINITE}")
         try:
             program, model = _program(problem, matrix, exact)
-            driver = Driver(None, progress=progress)
-            state = driver.run(
-                "Stein weights", advance, program.init(model), finished=finished, count=lambda s: s.steps
+            state = Driver(None, progress=progress).run(
+                "Stein weights",
+                advance,
+                program.init(model),
+                count=lambda s: s.steps,
+                finished=finished,
+                salvage=weights,
             )
         except linalg.LinAlgError as error:
             raise ValueError(f"The Stein matrix has a negative eigenvalue. {_INDEFINITE}") from error
-        except Interrupted as interruption:
-            raise Interrupted(weights(interruption.result)) from None
     return weights(state)

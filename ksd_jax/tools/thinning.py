@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver, Interrupted
+from ksd_jax.driver import Driver
 from ksd_jax.inputs import as_count
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree
@@ -185,13 +185,9 @@ def thin(
         return jax.device_put(flat if len(draws.shape) == 1 else np.divmod(flat, np.int32(draws.shape[1])))
 
     start = _Selection(cost, *jax.device_put((np.zeros(size, np.int32), np.int32(0))))
-    count = lambda selection: int(selection.picked)
-    try:
-        selection = Driver(None, progress=progress).run(
-            "Stein thinning", advance, start, finished=lambda s: count(s) == size, count=count, total=size, unit="draw"
-        )
-    except Interrupted as interruption:
-        raise Interrupted(indices(interruption.result)) from None
+    selection = Driver(None, progress=progress).run(
+        "Stein thinning", advance, start, count=lambda s: int(s.picked), total=size, unit="draw", salvage=indices
+    )
     if not np.isfinite(np.asarray(selection.cost)).all():
         raise explain_non_finite(draws.target, draws.points, draws.name)
     return indices(selection)
