@@ -1,7 +1,6 @@
 """Particles that follow a gradient: the pure step, and the run that every descent shares."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -215,8 +214,7 @@ def as_algorithm(build: Callable[[Array, Layout], Flow]) -> Algorithm:
     return Algorithm(init, step)
 
 
-@partial(jax.jit, static_argnames="record")
-def _advance(flow: Flow, state: State, budget: Array, record: bool) -> tuple[State, Array, Array]:
+def _take_steps(flow: Flow, state: State, budget: Array, record: bool) -> tuple[State, Array, Array]:
     """Take up to `budget` steps, and return a buffer each of their losses and, on request, their points."""
     points, first = state.iterate.points, state.steps
     capacity = min(_CHUNK_STEPS, max(1, _CHUNK_FLOATS // points.size)) if record else _CHUNK_STEPS
@@ -237,6 +235,12 @@ def _advance(flow: Flow, state: State, budget: Array, record: bool) -> tuple[Sta
     return lax.while_loop(running, step, (state, jnp.zeros(capacity, points.dtype), path))
 
 
+_advance = jax.jit(_take_steps, static_argnames="record")
+# Where XLA still has its older CPU emitters, they compile this loop in half the time, and run it a third slower.
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_advance_briefly = jax.jit(_take_steps, static_argnames="record", compiler_options=_OLDER_EMITTERS)
+
+
 class Run(NamedTuple):
     """A state, with what has been recorded on the host up to it."""
 
@@ -253,12 +257,14 @@ def drive(
     stage: str,
     max_steps: int,
     record: bool = False,
+    brief: bool = False,
 ) -> Run:
-    """Step until the flow stops by itself or has taken `max_steps` steps."""
+    """Step until the flow stops by itself or has taken `max_steps` steps. A `brief` run favours its compilation."""
+    take_steps = _advance_briefly if brief else _advance
 
     def advance(run: Run, budget: int) -> Run:
         first = int(run.state.steps)
-        state, losses, path = _advance(flow, run.state, np.int32(min(budget, max_steps - first)), record)
+        state, losses, path = take_steps(flow, run.state, np.int32(min(budget, max_steps - first)), record)
         taken = int(state.steps) - first
         recorded = (np.concatenate([a, np.asarray(b)[:taken]]) for a, b in ((run.losses, losses), (run.path, path)))
         return Run(state, *recorded)

@@ -14,6 +14,7 @@ from ksd_jax.target import Target
 
 _STEPS = 30, 100  # the fewest and the most
 _LEAPFROGS_PER_STEP = 20  # the curvature that slows the chains slows L-BFGS too
+_BRIEF_WORK = 2**27  # pairs and floats that take less time than their compilation
 
 
 class _TwoScales(IMQ):
@@ -53,7 +54,7 @@ def polish(
     """The polished points, and the loss at each step. It is empty if the score has no finite derivative."""
     z = jax.device_put(frame.whiten(points))
     descent = flow.make_flow(_Objective(target, frame), z, target.layout, kernel=_kernel(z.shape[1]), tolerance=1e-6)
-    run = flow.drive(
-        descent, z, target.layout, driver, "polish", int(np.clip(leapfrogs // _LEAPFROGS_PER_STEP, *_STEPS))
-    )
+    steps = int(np.clip(leapfrogs // _LEAPFROGS_PER_STEP, *_STEPS))
+    brief = steps * len(z) * (len(z) + target.value_and_score.program.work) < _BRIEF_WORK
+    run = flow.drive(descent, z, target.layout, driver, "polish", steps, brief=brief)
     return frame.place(np.asarray(run.state.iterate.points)), run.losses
