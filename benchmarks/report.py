@@ -16,10 +16,14 @@ def speedups(rows, call):
     return ratios
 
 
-def line(row, matmul_rate):
+def _ratio(value):
+    return f"{value:.0f}x" if value >= 10 else f"{value:.1f}x" if value >= 1 else f"{value:.2g}x"
+
+
+def line(row):
     first, compiled = row["first"]["ksd_jax"], row["compiled"]["ksd_jax"]
     peers = [
-        f"{row['compiled'][peer] / compiled:.1f}x ({row['first'][peer] / first:.2g}x) {peer}"
+        f"{_ratio(row['compiled'][peer] / compiled)} ({_ratio(row['first'][peer] / first)}) {peer}"
         for peer in list(row["compiled"])[1:]
     ]
     cells = [
@@ -28,16 +32,25 @@ def line(row, matmul_rate):
         f"{first:.2f} s",
         f"{1e3 * compiled:.3g} ms" if compiled < 1 else f"{compiled:.2f} s",
         f"{row['peak_gib']:.2f} GiB",
-        f"{row['flops'] / compiled / matmul_rate:.0%}" if row["flops"] else "",
+        f"{row['share']:.0%}" if row["share"] else "",
         ", ".join(peers + [f"{peer} absent" for peer in row["absent"]]),
     ]
     return "| " + " | ".join(cells) + " |"
 
 
+def summary(rows):
+    compiled, first = (speedups(rows, call) for call in ("compiled", "first"))
+    lines = ["| Job | Peer | Compiled, geometric mean | Compiled, worst size | First call |", "|---" * 5 + "|"]
+    for (job, peer), ratios in compiled.items():
+        figures = statistics.geometric_mean(ratios), min(ratios), statistics.geometric_mean(first[job, peer])
+        lines.append(f"| {job} | {peer} | " + " | ".join(map(_ratio, figures)) + " |")
+    return "\n".join(lines)
+
+
 def table(results):
     headings = "Job | Settings | First call | Compiled | Peak memory | Of matmul rate | Speed-up, compiled (first call)"
-    lines = [results["machine"], "", f"| {headings} |", "|---" * 7 + "|"]
-    lines += [line(row, results["matmul_rate"]) for row in results["rows"]]
+    lines = [results["machine"], "", summary(results["rows"]), "", f"| {headings} |", "|---" * 7 + "|"]
+    lines += [line(row) for row in results["rows"]]
     lines += [f"\nNot timed ({reason}): {case}" for reason in ("failed", "out_of_time") for case in results[reason]]
     return "\n".join(lines) + "\n"
 

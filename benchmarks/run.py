@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import pkgutil
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -20,18 +19,25 @@ import races
 import report
 from timing import in_new_process, machine, peak_memory_gib, race, seconds
 
-_GPU_SECONDS = 420  # no race starts after this, so that the whole run stays under 8 minutes
+_GPU_SECONDS = 400  # no race starts after this, so that the whole run stays under 8 minutes
 _RACE_SECONDS = 10  # slow contenders get fewer turns
 
 for module in pkgutil.iter_modules(races.__path__):
     importlib.import_module(f"races.{module.name}")
 
 
-def describe_machine():
-    """The device, and the best rate of its float32 matrix products in FLOP/s."""
+def matrix_product():
+    """A compiled float32 product, large enough to run at the device's best rate, and its operations."""
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    matrix = jnp.ones((2048 if jax.default_backend() == "cpu" else 8192,) * 2)
-    return {"machine": machine(), "matmul_rate": 2 * len(matrix) ** 3 / race({"": lambda: product(matrix)})[""]}
+    matrix = jnp.ones((2048 if jax.default_backend() == "cpu" else 8192,) * 2, "float32")
+    product(matrix).block_until_ready()
+    return lambda: product(matrix), 2 * len(matrix) ** 3
+
+
+def describe_machine(device):
+    assert jax.default_backend() == device, f"Its default is the {jax.default_backend()}."
+    product, flops = matrix_product()
+    return {"machine": machine(), "matmul_rate": flops / race({"": product})[""]}
 
 
 def measure(job, settings):
@@ -39,7 +45,7 @@ def measure(job, settings):
     jax.block_until_ready(jax.device_put(0.0))  # starting the back end is no part of a call
     contest = races.REGISTERED[job][0](**{name: value for name, value in settings.items() if name != "x64"})
     first, answer = seconds(contest.ours)
-    row = {"job": job, "settings": settings, "peak_gib": peak_memory_gib(), "flops": contest.flops, "absent": []}
+    row = {"job": job, "settings": settings, "peak_gib": peak_memory_gib(), "share": None, "absent": []}
     calls, firsts = {"ksd_jax": contest.ours}, {"ksd_jax": first}
     for name, set_up in (contest.peers or {}).items():
         try:
@@ -49,8 +55,13 @@ def measure(job, settings):
             continue
         firsts[name], theirs = seconds(calls[name])
         contest.agree(answer, theirs)
-    rounds = max(1, min(5, int(_RACE_SECONDS / sum(firsts.values()))))
-    return row | {"first": firsts, "compiled": race(calls, rounds, warm=True)}
+    rounds = max(1, min(7, int(_RACE_SECONDS / sum(firsts.values()))))
+    if contest.flops:  # the product takes turns too, since a machine's rate drifts
+        calls["product"], flops = matrix_product()
+    compiled = race(calls, rounds, warm=True)
+    if contest.flops:
+        row["share"] = (contest.flops / compiled["ksd_jax"]) / (flops / compiled.pop("product"))
+    return row | {"first": firsts, "compiled": compiled}
 
 
 def main():
@@ -61,10 +72,13 @@ def main():
     parser.add_argument("--posteriordb", help="the path of a clone; without it the job `posterior` is left out")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()
-    os.environ |= {"JAX_PLATFORMS": {"cpu": "cpu", "gpu": "cuda"}[args.device], "POSTERIORDB": args.posteriordb or ""}
+    os.environ |= {
+        "JAX_PLATFORMS": {"cpu": "cpu", "gpu": "cuda,cpu"}[args.device],
+        "POSTERIORDB": args.posteriordb or "",
+    }
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # a peer needs some of the GPU's memory
     try:
-        results = in_new_process(describe_machine) | {"rows": [], "failed": [], "out_of_time": []}
+        results = in_new_process(describe_machine, args.device) | {"rows": [], "failed": [], "out_of_time": []}
     except (AssertionError, RuntimeError) as error:
         sys.exit(f"JAX finds no {args.device}. {error}")
     print(f"{results['machine']}; matrix products at {results['matmul_rate'] / 1e9:,.0f} GFLOP/s", flush=True)
@@ -82,13 +96,12 @@ def main():
             continue
         try:
             results["rows"].append(in_new_process(measure, job, settings))
-            print(report.line(results["rows"][-1], results["matmul_rate"]), flush=True)
+            print(report.line(results["rows"][-1]), flush=True)
         except Exception as error:  # one disagreement must not cost the other races
             results["failed"].append([job, settings, repr(error)])
             print(f"FAILED {job} {settings}: {error!r}", flush=True)
     report.write(results, args.out)
-    for (job, peer), ratios in report.speedups(results["rows"], "compiled").items():
-        print(f"{job}: {statistics.geometric_mean(ratios):.1f}x {peer}, at least {min(ratios):.1f}x")
+    print(report.summary(results["rows"]))
     sys.exit(bool(results["failed"]))
 
 

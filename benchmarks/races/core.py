@@ -13,6 +13,7 @@ KERNELS = {
     "default": lambda scale: None,
     "imq": kj.IMQ,
     "matern": kj.Matern,
+    "narrow": lambda scale: kj.Gaussian(scale / 200),
     "callable": lambda scale: lambda x, y: 1 / (1 + jnp.sum((x - y) ** 2) / scale**2),
 }
 
@@ -77,7 +78,8 @@ def ksd_gradient(size, dim):
     cpu=[
         *({"size": 1500, "dim": 5, "kernel": name} for name in KERNELS),
         {"size": 1500, "dim": 5, "kernel": "default", "x64": True},
-        {"size": 30_000, "dim": 3, "kernel": "default"},
+        {"size": 3000, "dim": 30, "kernel": "default"},
+        {"size": 100_000, "dim": 3, "kernel": "default"},
     ],
     gpu=[{"size": 1_000_000, "dim": 2, "kernel": "default"}, {"size": 16_000, "dim": 10, "kernel": "imq", "x64": True}],
 )
@@ -86,6 +88,31 @@ def kernel_gradient(size, dim, kernel):
     points, kernel = jax.device_put(cloud(size, dim)), KERNELS[kernel](dim**0.5)
     ours = jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel)))
     return Race(lambda: ours(points))
+
+
+@benchmark(cpu=[{"size": 2000, "dim": 10}], gpu=[{"size": 4000, "dim": dim} for dim in (2, 50)])
+def precision(size, dim):
+    """The default kernel's value and gradient in float32, which must be within 1e-4 of the CPU's float64."""
+    x, ours = cloud(size, dim), jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x)))
+
+    def double():
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            return jax.device_get(ours(x.astype(np.float64)))
+
+    return Race(lambda: ours(x), {"float64 on the CPU": lambda: double}, same_value_and_gradient)
+
+
+@benchmark(cpu=[{"size": 1000}])
+def stein_kernel(size):
+    """The whole matrix, pair by pair under `jit` and `vmap`, at the cloud's bandwidth."""
+
+    @jax.jit
+    def matrix(x):
+        kernel = kj.stein_kernel(log_density, kj.IMQ(kj.bandwidth(x)))
+        return jax.vmap(lambda a: jax.vmap(lambda b: kernel(a, b))(x))(x)
+
+    points = jax.device_put(cloud(size, 5))
+    return Race(lambda: matrix(points))
 
 
 @benchmark(
@@ -130,7 +157,7 @@ def _steps_to_match(size, dim):
 
 
 @benchmark(
-    cpu=[{"size": 200, "optimizer": "adam", "steps": 500}, {"size": 100_000, "optimizer": "lbfgs", "steps": 1}],
+    cpu=[{"size": 200, "optimizer": "adam", "steps": 500}, {"size": 10_000, "optimizer": "lbfgs", "steps": 10}],
     gpu=[{"size": 16_000, "optimizer": "lbfgs", "steps": 100}],
 )
 def descend_steps(size, optimizer, steps):
@@ -139,10 +166,24 @@ def descend_steps(size, optimizer, steps):
     return Race(lambda: kj.descend(log_density, x, optimizer=optimizer, max_steps=steps, progress=False))
 
 
-@benchmark(cpu=[{"runs": 64, "size": 50}], gpu=[{"runs": 1024, "size": 256}])
-def ksd_descent(runs, size):
-    """Fifty pure steps under `jit`, `scan` and `vmap`."""
-    algorithm, starts = kj.ksd_descent(log_density), cloud(runs * size, 2).reshape(runs, size, 2)
-    run = lambda x: jax.lax.scan(lambda state, _: algorithm.step(None, state), algorithm.init(x), length=50)[0]
+ALGORITHMS = {
+    "ksd": lambda: kj.ksd_descent(log_density),
+    "svgd": lambda: kj.svgd_algorithm(log_density),
+    "mmd": lambda: kj.mmd_descent(cloud(200, 2) - 0.3),
+}
+
+
+@benchmark(
+    cpu=[{"method": method, "runs": 64, "size": 50} for method in ALGORITHMS],
+    gpu=[{"method": "ksd", "runs": 1024, "size": 256}],
+)
+def pure_steps(method, runs, size):
+    """Fifty steps under `jit`, `scan` and `vmap`."""
+    starts = cloud(runs * size, 2).reshape(runs, size, 2)
+
+    def run(x):
+        algorithm = ALGORITHMS[method]()
+        return jax.lax.scan(lambda state, _: algorithm.step(None, state), algorithm.init(x), length=50)[0]
+
     ours = jax.jit(jax.vmap(run))
     return Race(lambda: ours(starts).particles)

@@ -65,7 +65,7 @@ def sample_skewed(size, dim):
     return Race(_sampler(target.log_density, target.start, num_particles=size))
 
 
-@benchmark(cpu=[{"rows": 20_000}, {"rows": 200_000}], gpu=[{"rows": 200_000}])
+@benchmark(cpu=[{"rows": 10_000}], gpu=[{"rows": 200_000}])
 def sample_logistic(rows):
     """A logistic regression with 20 columns."""
     rng = np.random.default_rng(0)

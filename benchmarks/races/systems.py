@@ -91,7 +91,7 @@ def simulate_flow(size, end=2.0):
 
 
 @benchmark(
-    cpu=[{"size": 4000, "dim": 1}, {"size": 4000, "dim": 2}, {"size": 1000, "dim": 5}],
+    cpu=[{"size": 4000, "dim": 1}, {"size": 4000, "dim": 2}, {"size": 1000, "dim": 5}, {"size": 4000, "dim": 5}],
     gpu=[{"size": 16_000, "dim": 1}],
 )
 def simulate_gaussian(size, dim, step=0.05, steps=20):
@@ -111,6 +111,14 @@ def simulate_gaussian(size, dim, step=0.05, steps=20):
 
     ours = lambda: systems.simulate(system, start, step * steps, step_size=step, method="heun")
     return Race(ours, {"dense JAX": dense}, lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5))
+
+
+@benchmark(cpu=[{"size": 10_000}])
+def simulate_coupled(size):
+    """A noisy double well beside its independent copies, with adaptive steps."""
+    system, start = systems.McKeanVlasov(_double_well, kj.Gaussian(1.0), beta=BETA), _normal(size)
+    options = {"key": jax.random.key(0), "initial": systems.Normal(0.0, 1.0), "progress": False}
+    return Race(lambda: systems.simulate_coupled(system, start, TIMES, **options))
 
 
 @benchmark(

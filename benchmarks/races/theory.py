@@ -61,3 +61,14 @@ def spde_paths(paths, times):
 @benchmark(cpu=[{}])
 def critical_beta():
     return Race(lambda: fluctuation.critical_beta(problem("well", 1)[0]))
+
+
+@benchmark(cpu=[{}])
+def stability():
+    return Race(lambda: fluctuation.stability(problem("well", 1)[0]))
+
+
+@benchmark(cpu=[{"size": 1000}])
+def saturation(size):
+    system = systems.McKeanVlasov(interaction=-kj.Fourier({1: 1.0}), beta=3.0)
+    return Race(lambda: fluctuation.saturation(system, size))

@@ -23,13 +23,13 @@ def reaches(measure, slack):
 
 
 @benchmark(
-    cpu=[{"size": size, "dim": dim} for size in (1000, 2000) for dim in (2, 10, 50)],
+    cpu=[{"size": size, "dim": dim} for size in (1000, 1700) for dim in (2, 10, 50)],
     gpu=[{"size": 8000, "dim": 10}],
 )
 def svgd(size, dim):
     """Plain steps at a fixed bandwidth: 200, or fewer where the peer would take long."""
     x, optimizer = cloud(size, dim), optax.sgd(0.1)
-    steps = int(np.clip(2e9 / (size**2 * dim), 25, 200))
+    steps = int(np.clip(1e9 / (size**2 * dim), 15, 200))
     options = {"kernel": kj.Gaussian(dim**0.5), "optimizer": optimizer, "max_steps": steps, "progress": False}
 
     def peer():
@@ -111,18 +111,27 @@ def _fssd(x):
     return p_value
 
 
-@benchmark(
-    cpu=[{"size": size, "dim": dim} for size in (500, 2000) for dim in (2, 10)], gpu=[{"size": 16_000, "dim": 10}]
-)
+def _both_reject(ours, theirs):
+    assert max(ours, theirs) < 0.05
+
+
+_TEST_SIZES = [{"size": size, "dim": dim} for size in (500, 2000) for dim in (2, 10)]
+
+
+@benchmark(cpu=_TEST_SIZES, gpu=[{"size": 16_000, "dim": 10}])
 def goodness_of_fit(size, dim):
-    """None of the peers ships this test. hyppo has FSSD, a linear-time Stein test for independent draws."""
+    """The default test, which no peer ships. hyppo has FSSD, a linear-time Stein test for independent draws."""
     x, key = cloud(size, dim), jax.random.key(0)
-
-    def both_reject(ours, theirs):
-        assert max(ours, theirs) < 0.05
-
     peers = {"dense JAX on kernax": lambda: _dense_test(x, key), "hyppo FSSD": lambda: _fssd(x)}
-    return Race(lambda: kj.goodness_of_fit(log_density, x, key=key, progress=False).p_value, peers, both_reject)
+    return Race(lambda: kj.goodness_of_fit(log_density, x, key=key, progress=False).p_value, peers, _both_reject)
+
+
+@benchmark(cpu=_TEST_SIZES)
+def plain_test_of_fit(size, dim):
+    """On FSSD's own terms: ready scores, draws known to be independent, and one Gaussian kernel."""
+    x, options = cloud(size, dim), {"key": jax.random.key(0), "correlation_time": 1, "progress": False}
+    ours = lambda: kj.goodness_of_fit(-x, x, kernel=kj.Gaussian((2 * x.var(axis=0).sum()) ** 0.5), **options).p_value
+    return Race(ours, {"hyppo FSSD": lambda: _fssd(x)}, _both_reject)
 
 
 def _two_samples(size, dim):
@@ -183,7 +192,7 @@ def stein_points(size, dim):
 
 @benchmark(
     cpu=[
-        {"tool": "thin", "size": 1_000_000},
+        {"tool": "thin", "size": 10_000},
         {"tool": "thin", "size": 1_000_000, "x64": True},
         {"tool": "reweight", "size": 50_000},
         {"tool": "goodness_of_fit", "size": 20_000},

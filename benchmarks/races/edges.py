@@ -1,0 +1,49 @@
+"""Bridges to other libraries, and files."""
+
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import ksd_jax as kj
+from races import Race, benchmark
+from races.core import cloud
+
+
+def _result(size):
+    particles = {"a": cloud(size, 9), "b": cloud(size, 1)[:, 0]}
+    return kj.Result(particles, np.float32(0.1), kj.Status.CONVERGED, np.ones(100))
+
+
+@benchmark(cpu=[{"groups": 8}])
+def sample_numpyro(groups):
+    """A hierarchical model, through `from_numpyro`."""
+    import numpyro
+    from numpyro.distributions import HalfNormal, Normal
+
+    def model(observed):
+        mean, scale = numpyro.sample("mean", Normal(0, 5)), numpyro.sample("scale", HalfNormal(2))
+        effects = numpyro.deterministic("effects", mean + scale * numpyro.sample("z", Normal().expand([groups])))
+        numpyro.sample("observed", Normal(effects, 2), obs=observed)
+
+    data, key = 3 * cloud(groups, 1)[:, 0], jax.random.key(0)
+    return Race(lambda: kj.interop.sample_numpyro(model, data, key=key, progress=False).particles)
+
+
+@benchmark(cpu=[{"size": 256}])
+def to_arviz(size):
+    result = _result(size)
+    return Race(lambda: kj.interop.to_arviz(result))
+
+
+@benchmark(cpu=[{"size": 100_000}])
+def save_and_load(size):
+    result = _result(size)
+
+    def round_trip():
+        with tempfile.TemporaryDirectory() as folder:
+            kj.save(Path(folder) / "result.npz", result)
+            return kj.load(Path(folder) / "result.npz").particles
+
+    return Race(round_trip)
