@@ -16,7 +16,8 @@ from jax import Array, lax
 from ksd_jax.pytree import select
 
 _DECREASE, _CURVATURE, _MAX_TRIALS = 1e-4, 0.9, 24
-_BLUR = 1e5  # the most rounding error that a loss is allowed, in units of its last place: 1% in float32
+# In units of the loss's last place: a decrease that rounding may hide, and the most error that it may then cause.
+_SMALL, _BLUR = 1e5, 4e6  # 1% and 50% in float32
 _directions = optax.scale_by_lbfgs(memory_size=10)
 
 
@@ -79,7 +80,7 @@ def step(
         suffices = lambda loss: (loss < search.best.loss) & (loss <= start.loss + _DECREASE * size * slope)
         # A small loss is a sum of large terms, whose rounding hides a small decrease. The slopes still show it.
         by_slopes = start.loss + size * (slope + trial_slope) / 2
-        blurred = jnp.maximum(jnp.abs(trial.loss - by_slopes), -size * slope) < _BLUR * resolution
+        blurred = (-size * slope < _SMALL * resolution) & (jnp.abs(trial.loss - by_slopes) < _BLUR * resolution)
         trial = trial._replace(loss=jnp.where(blurred & ~restart & ~suffices(trial.loss), by_slopes, trial.loss))
         lowered = restart | (jnp.isfinite(trial.loss + trial_slope) & suffices(trial.loss))
         flattened = restart | (trial_slope >= _CURVATURE * slope)

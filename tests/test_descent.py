@@ -62,6 +62,13 @@ def test_the_default_kernel_follows_the_cloud_from_any_start(start):
     assert result.ksd == approx(kj.ksd(standard_normal, result.particles), rel=1e-9)
 
 
+def test_float32_follows_the_gradient_below_the_rounding_of_the_loss():
+    start, kernel = cloud(200, 1) + 0.3, kj.Gaussian(1.0)
+    runs = (kj.descend(standard_normal, x, kernel=kernel, max_steps=300) for x in (np.float32(start), start))
+    single, double = (kj.ksd(standard_normal, np.float64(run.particles), kernel=kernel) for run in runs)
+    assert single < 1.5 * double
+
+
 def test_float32_descends_alike_in_any_units_or_says_that_it_cannot(float32):
     def run(unit):
         unit = np.array([unit], np.float32)
