@@ -1,12 +1,14 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import approx, cloud, standard_normal
+from oracles import approx, cloud, lopsided, standard_normal
 from scipy import spatial, special
 
 import ksd_jax as kj
+from ksd_jax.kernels import bind, distance
 
 X, Y = np.array([0.3, -0.7]), np.array([1.1, 0.4])
 
@@ -57,10 +59,15 @@ def test_bandwidth_is_the_rms_distance_and_treats_repeats_as_weights():
     assert kj.bandwidth(np.full((7, 2), 0.1)) == 1
 
 
+def root_of_squares(r):
+    return jnp.sqrt(r @ r)
+
+
+@pytest.mark.parametrize("norm", [jnp.linalg.norm, root_of_squares])
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 300.0])
-def test_a_kernel_written_with_a_norm_has_the_right_derivatives_at_coincident_points(scale):
+def test_a_kernel_written_with_a_norm_has_the_right_derivatives_at_coincident_points(scale, norm):
     def by_norm(x, y):
-        t = np.sqrt(5) * jnp.linalg.norm(x - y) / length
+        t = np.sqrt(5) * norm(x - y) / length
         return (1 + t + t**2 / 3) * jnp.exp(-t)
 
     length, points = np.array([scale]), scale * cloud(6, 2)[[0, 1, 2, 3, 4, 5, 5]]
@@ -71,7 +78,35 @@ def test_a_kernel_written_with_a_norm_has_the_right_derivatives_at_coincident_po
     np.testing.assert_allclose(gradient, expected_gradient, atol=1e-7 * np.abs(expected_gradient).max())
 
 
-@pytest.mark.parametrize("distance", [jnp.linalg.norm, lambda r: jnp.sum(jnp.abs(r))])
-def test_a_kernel_with_a_kink_has_no_stein_kernel(distance):
+@pytest.mark.parametrize("norm", [jnp.linalg.norm, root_of_squares, lambda r: jnp.sum(jnp.abs(r))])
+def test_a_kernel_with_a_kink_has_no_stein_kernel(norm):
     with pytest.raises(ValueError, match="not smooth"):
-        kj.ksd(standard_normal, cloud(5, 1), kernel=lambda x, y: jnp.exp(-distance(x - y)))
+        kj.ksd(standard_normal, cloud(5, 1), kernel=lambda x, y: jnp.exp(-norm(x - y)))
+
+
+RADIAL = [
+    lambda x, y, s: jnp.exp(jnp.sum(-jnp.square((y - x) / s) / 2)),
+    lambda x, y, s: (
+        (s + (x - y) @ (3 * (x - y))) ** -0.5 + jnp.exp(-np.arange(1, 3) * jnp.sum((x - y) * (x - y))).sum()
+    ),
+]
+NOT_RADIAL = [
+    lambda x, y, s: jnp.exp(-jnp.sum(((x - y) * np.arange(1, 4)) ** 2) / s),
+    lambda x, y, s: jnp.exp(-jnp.sum((x - y) ** 4) / s),
+    lambda x, y, s: jnp.exp(-jnp.sum((x - y) ** 2) / s) * (1 + x @ y),
+    lambda x, y, s: jnp.exp(-(jnp.sum(x - y) ** 2) / s),
+    lambda x, y, s: jnp.sum(jnp.exp(-((x - y) ** 2) / s)),
+]
+
+
+@pytest.mark.parametrize("function", RADIAL + NOT_RADIAL)
+def test_only_a_function_of_the_distance_is_treated_as_one(function):
+    points, at_scale = cloud(7, 3), lambda s: lambda x, y: function(x, y, s)
+    assert distance.is_radial(bind(at_scale(1.3), points).function) == (function in RADIAL)
+    if function in RADIAL:
+        losses = (
+            lambda x, s: kj.ksd_squared(lopsided, x, kernel=at_scale(s), tile_size=4),
+            lambda x, s: oracles.stein_matrix(lopsided, at_scale(s), x).mean(),
+        )
+        ours, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(points, 1.3) for loss in losses)
+        chex.assert_trees_all_close(ours, expected, rtol=1e-10, atol=1e-12)

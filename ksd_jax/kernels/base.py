@@ -5,6 +5,7 @@ after the Stein operator. `Kernel` derives both by nested autodiff; subclasses r
 products where they can.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,18 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ksd_jax.inputs import as_point
-from ksd_jax.kernels.factored import Combination, Factored, matmul
+from ksd_jax.kernels import distance
+from ksd_jax.kernels.factored import Combination, Factored, Stein, matmul, radial_stein, with_derivative
 from ksd_jax.pytree import Module, PyTree, Scalar, static
 from ksd_jax.tracing import Lifted, lift, scalar_valued
 
 KernelLike = Callable[[Any, Any], Any]
 
 _ROOTS = frozenset({"abs", "cbrt", "pow", "rsqrt", "sqrt"})
-
-
-def with_derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    """Turn an elementwise function into one that returns its value and its derivative."""
-    return lambda u: jax.jvp(function, (u,), (jnp.ones_like(u),))
 
 
 class Kernel(Module):
@@ -69,7 +66,7 @@ class Kernel(Module):
         return dim**2
 
     def sharpness(self) -> Scalar | None:
-        """About 1 / length scale^2 if tiles expand |x - y|^2, whose rounding error it magnifies."""
+        """About 1 / length scale^2 if tiles expand |x - y|^2, whose rounding it magnifies. Infinite if unknown."""
         return None
 
     def terms(self) -> tuple[tuple[Scalar, "Kernel"], ...]:
@@ -193,6 +190,24 @@ class _Traced(Kernel):
     def pair(self, x: Array, y: Array) -> Array:
         return self.function(x, y)
 
+    def factored(self, dim: int, stein: bool = False) -> Factored | None:
+        return Stein(self, 1.0, dim) if stein and distance.is_radial(self.function) else None
+
+    def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
+        if (form := self.factored(x.shape[1], stein=True)) is None:
+            return super().stein_gram(x, score_x, y, score_y)
+        return form.gram((x, score_x), (y, score_y), exact=True)
+
+    def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
+        """As for `Radial`, with a length scale of one, if the function is radial."""
+        return radial_stein(distance.profile(self.function, jnp.zeros(dim, u.dtype)), 1.0, u, a, b, dim)
+
+    def sharpness(self) -> float | None:
+        return math.inf if distance.is_radial(self.function) else None
+
+    def floats_per_pair(self, dim: int) -> int:
+        return dim if distance.is_radial(self.function) else dim**2
+
     def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
         return self
 
@@ -224,6 +239,11 @@ class _Rooted(_Traced):
     def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
         undefined = self._hair(x)[2] & jnp.all(x == y)
         return super().stein_pair(x, score_x, y, score_y) + jnp.where(undefined, jnp.nan, 0)
+
+    def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
+        offset, singular, kinked = self._hair(jnp.zeros(dim, u.dtype))
+        hair = jnp.where(kinked, jnp.nan, jnp.where(singular, dim * (2 * offset) ** 2, 0))
+        return super().stein_profile(u + jnp.where(u == 0, hair, 0), a, b, dim)
 
 
 def as_kernel(kernel: KernelLike) -> Kernel:

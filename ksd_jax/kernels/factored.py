@@ -73,6 +73,17 @@ def _exact_stein_products(x: tuple[Array, Array], y: tuple[Array, Array], unroll
     return coordinate_sums(summands, *(array.T for array in (*x, *y)), unroll=unroll)
 
 
+def with_derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """Turn an elementwise function into one that returns its value and its derivative."""
+    return lambda u: jax.jvp(function, (u,), (jnp.ones_like(u),))
+
+
+def radial_stein(profile: Callable[[Array], Array], sharpness: Scalar, u: Array, a: Array, b: Array, dim: int) -> Array:
+    """The Stein kernel of profile(u), from u = sharpness |x - y|^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""
+    (f, slope), (_, curvature) = with_derivative(with_derivative(profile))(u)
+    return f * a - 2 * sharpness * (slope * (b + dim) + 2 * u * curvature)
+
+
 def _with_offset(left: Array, right: Array, offset: Array) -> tuple[Array, Array]:
     """Factors of left_i . right_j + offset_i + offset_j."""
     offset, one = offset[..., None], jnp.ones_like(offset)[..., None]
@@ -103,11 +114,12 @@ class Stein(Factored):
     """The Stein kernel of a radial kernel, from the three arguments of its `stein_profile`."""
 
     kernel: Any
+    sharpness: Scalar
     dim: int = static()
 
     def factors(self, centred: tuple[Array, Array], points: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         (x, s), scores = centred, points[1]
-        u = _squared_distances(x, self.kernel.sharpness())
+        u = _squared_distances(x, self.sharpness)
         b = _with_offset(-jnp.concatenate([x, s], -1), jnp.concatenate([s, x], -1), jnp.sum(x * s, axis=-1))
         return (u[0], scores, b[0]), (u[1], scores, b[1])
 
@@ -116,7 +128,7 @@ class Stein(Factored):
 
     def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array, Array]:
         squared, a, b = _exact_stein_products(x, y, unroll)
-        return self.kernel.sharpness() * squared, a, b
+        return self.sharpness * squared, a, b
 
 
 class GaussianStein(Factored):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ksd_jax.inputs import check_positive
-from ksd_jax.kernels.base import Kernel, with_derivative
-from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein
+from ksd_jax.kernels.base import Kernel
+from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein, radial_stein
 from ksd_jax.pytree import Scalar, static
 from ksd_jax.tracing import lift
 
@@ -42,7 +42,7 @@ class Radial(Kernel):
         return self.stein_gram(x[None], score_x[None], y[None], score_y[None], exact=True)[0, 0]
 
     def factored(self, dim: int, stein: bool = False) -> Factored:
-        return Stein(self, dim) if stein else Plain(self)
+        return Stein(self, self.sharpness(), dim) if stein else Plain(self)
 
     def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
         return self.factored(x.shape[1]).gram(x, y, exact)
@@ -52,8 +52,7 @@ class Radial(Kernel):
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
         """The Stein kernel from u = |x - y|^2 / l^2, a = s_x . s_y and b = (s_x - s_y) . (x - y)."""
-        (f, slope), (_, curvature) = with_derivative(with_derivative(self.profile))(u)
-        return f * a - 2 * self.sharpness() * (slope * (b + dim) + 2 * u * curvature)
+        return radial_stein(self.profile, self.sharpness(), u, a, b, dim)
 
     def floats_per_pair(self, dim: int) -> int:
         return 1

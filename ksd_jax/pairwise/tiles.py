@@ -87,8 +87,8 @@ def too_wide(pairs: Pairs, points: PyTree, for_gradients: bool = False) -> Array
     products that give a gradient err by a few eps |x - centre|, and from 125.
     """
     x, sharpness = positions(points), pairs.sharpness()
-    if sharpness is None:
-        return False
+    if sharpness is None or sharpness is math.inf:
+        return sharpness is not None
     reach = jnp.max(jnp.sum((x - jnp.mean(x, axis=0)) ** 2, axis=-1))
     squared = lax.stop_gradient(reach * sharpness)
     error = jnp.finfo(x.dtype).eps / 2 * (4 * jnp.sqrt(squared) if for_gradients else squared)

@@ -1,0 +1,76 @@
+"""Recognising a user's k(x, y) as a function of |x - y|^2, whose Stein kernel takes O(d) for a pair and not O(d^2).
+
+The proof is read off the traced program, and never guessed from its values.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from ksd_jax.tracing import Lifted, Program
+
+# How a value depends on the points, where it does: as one of them, as a power of x - y, or through |x - y|^2 alone.
+_X, _Y, _DIFFERENCE, _SQUARE, _RADIAL = "x", "y", "x - y", "(x - y)^2", "radial"
+_NUMBER, _ARRAY = "number", "array"  # values that do not
+_SCALINGS = {
+    (name, operands): vector
+    for vector in (_DIFFERENCE, _SQUARE)
+    for name, operands in [
+        ("neg", (vector,)),
+        ("mul", (vector, _NUMBER)),
+        ("mul", (_NUMBER, vector)),
+        ("div", (vector, _NUMBER)),
+    ]
+}
+_RULES: dict[Any, str] = _SCALINGS | {
+    ("sub", (_X, _Y)): _DIFFERENCE,
+    ("sub", (_Y, _X)): _DIFFERENCE,
+    ("square", (_DIFFERENCE,)): _SQUARE,
+    ("mul", (_DIFFERENCE, _DIFFERENCE)): _SQUARE,
+    ("reduce_sum", (_SQUARE,)): _RADIAL,
+    ("dot_general", (_DIFFERENCE, _DIFFERENCE)): _RADIAL,
+}
+
+
+@lru_cache(maxsize=256)
+def _split(program: Program) -> tuple[core.Jaxpr, core.Jaxpr] | None:
+    """The part from (x, y) to some fixed multiples of |x - y|^2, and the part from those to the value."""
+    jaxpr, sums, inner, outer = program.jaxpr, [], [], []
+    *captured, x, y = jaxpr.invars
+    kinds: dict[Any, str] = {x: _X, y: _Y}
+    constant = lambda atom: _ARRAY if atom.aval.shape else _NUMBER
+    kind = lambda atom: constant(atom) if isinstance(atom, core.Literal) else kinds.get(atom, constant(atom))
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, tuple(map(kind, equation.invars))
+        if set(operands) <= {_NUMBER, _ARRAY}:
+            inner.append(equation)
+            outer.append(equation)
+        elif set(operands) <= {_NUMBER, _ARRAY, _RADIAL}:
+            outer.append(equation)
+            kinds |= dict.fromkeys(equation.outvars, _RADIAL)
+        else:
+            squares = name == "integer_pow" and equation.params["y"] == 2
+            result, output = _RULES.get(("square" if squares else name, operands)), equation.outvars[0]
+            if result is None or (result == _RADIAL and constant(output) != _NUMBER):
+                return None
+            inner.append(equation)
+            kinds[output] = result
+            sums += [output] * (result == _RADIAL)
+    return jaxpr.replace(eqns=inner, outvars=sums), jaxpr.replace(eqns=outer, invars=[*captured, *sums])
+
+
+def is_radial(function: Lifted) -> bool:
+    return _split(function.program) is not None
+
+
+def profile(function: Lifted, point: Array) -> Callable[[Array], Array]:
+    """The elementwise g with function(x, y) = g(|x - y|^2), for points like this one, if it `is_radial`."""
+    inner, outer = _split(function.program)  # type: ignore[misc]
+    origin = jnp.zeros_like(point)
+    rates = jax.core.eval_jaxpr(inner, (), *function.captured, origin.at[0].set(1), origin)
+    return jnp.vectorize(lambda u: jax.core.eval_jaxpr(outer, (), *function.captured, *(u * rate for rate in rates))[0])
