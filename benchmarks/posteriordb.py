@@ -70,9 +70,8 @@ def gp_regr(data):
         length, amplitude, noise = parameters = jnp.exp(free)
         covariance = amplitude**2 * jnp.exp(-((separation / length) ** 2) / 2) + noise * np.eye(len(separation))
         value = multivariate_normal.logpdf(data["y"], 0 * data["y"], covariance) + jnp.sum(free)
-        return value + gamma.logpdf(length, 25, scale=0.25) + norm.logpdf(amplitude, scale=2) + norm.logpdf(
-            noise
-        ), parameters
+        prior = gamma.logpdf(length, 25, scale=0.25) + norm.logpdf(amplitude, scale=2) + norm.logpdf(noise)
+        return value + prior, parameters
 
     return 3, model
 

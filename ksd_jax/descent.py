@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from ksd_jax import flow
+from ksd_jax import flow, solver
 from ksd_jax.inputs import Layout, as_count, as_start, check_positive
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree
@@ -121,7 +121,7 @@ def descend(
     schedule: dict[str, Any] = {"score_scales": scales, "steps_per_stage": annealed * max_steps // len(scales)}
     descent = _build(log_density, points, layout, kernel=kernel, optimizer=optimizer, tolerance=tolerance, **schedule)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    result = flow.solve(descent, points, layout, name="KSD Descent", max_steps=max_steps, **run_options)
+    result = solver.solve(descent, points, layout, name="KSD Descent", max_steps=max_steps, **run_options)
     if np.asarray(result.ksd) == 0:  # either rounding, or a kernel that is not positive, which this refuses
         ksd(log_density, result.particles, kernel=kernel, chains=False)
     return result

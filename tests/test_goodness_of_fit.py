@@ -86,7 +86,7 @@ def test_many_short_chains_keep_the_level():
 
 
 def test_small_tiles_and_parts_give_the_same_sums(monkeypatch):
-    monkeypatch.setattr(kj.tools.fit, "_TILE", 5)  # smaller than a cell, as with a million draws
+    monkeypatch.setattr(kj.pairwise.tiles, "_CPU_TILE", 5)  # smaller than a cell, as with a million draws
     monkeypatch.setattr(kj.tools.fit, "_PART_WORK", 2**20)
     test_the_statistic_is_the_dense_one(803)
 

@@ -1,5 +1,7 @@
 """The discrepancy and its descent, against ksddescent and dense JAX."""
 
+import bisect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,8 @@ KERNELS = {
     "imq": kj.IMQ,
     "matern": kj.Matern,
     "narrow": lambda scale: kj.Gaussian(scale / 200),
-    "callable": lambda scale: lambda x, y: 1 / (1 + jnp.sum((x - y) ** 2) / scale**2),
+    "function": lambda scale: lambda x, y: 1 / (1 + jnp.sum((x - y) ** 2) / scale**2),
+    "non-radial function": lambda scale: lambda x, y: 1 / (1 + jnp.sum((jnp.tanh(x) - jnp.tanh(y)) ** 2)),
 }
 
 
@@ -133,10 +136,16 @@ def descend(size, dim):
     steps = in_new_process(_steps_to_match, size, dim)
 
     def agree(ours, theirs):
-        assert ours.ksd <= 1.001 * kj.ksd(log_density, theirs, kernel=kernel)
+        assert _loss(ours.particles) <= 1.002 * _loss(theirs), (_loss(ours.particles), _loss(theirs))
 
     peers = {"ksddescent": lambda: _ksdd_lbfgs(x)}
     return Race(lambda: kj.descend(log_density, x, kernel=kernel, max_steps=steps, progress=False), peers, agree)
+
+
+def _loss(particles):
+    """In float64, since both optimisers go on until float32 blurs it."""
+    with jax.enable_x64(True):
+        return float(kj.ksd_squared(log_density, np.float64(particles), kernel=kj.Gaussian(1.0)))
 
 
 def _ksdd_lbfgs(x):
@@ -149,11 +158,11 @@ def _ksdd_lbfgs(x):
 def _steps_to_match(size, dim):
     x, kernel = cloud(size, dim), kj.Gaussian(1.0)
     try:
-        goal = kj.ksd_squared(log_density, _ksdd_lbfgs(x)(), kernel=kernel)
+        goal = _loss(_ksdd_lbfgs(x)())
     except ModuleNotFoundError:
         return 200
-    history = kj.descend(log_density, x, kernel=kernel, progress=False).history
-    return int(np.argmax(history <= goal)) if history.min() <= goal else len(history)
+    path = np.asarray(kj.descend(log_density, x, kernel=kernel, trajectory=True, progress=False).trajectory)
+    return bisect.bisect(path, False, key=lambda particles: _loss(particles) <= goal)
 
 
 @benchmark(

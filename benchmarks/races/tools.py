@@ -154,6 +154,13 @@ def mmd(size, dim):
     return Race(lambda: kj.mmd(x, y, kernel=kj.Gaussian(2.0)), {"ksddescent": peer}, agree)
 
 
+@benchmark(cpu=[{"size": 2000, "dim": 10}])
+def mmd_gradient(size, dim):
+    x, y = jax.device_put(_two_samples(size, dim))
+    ours = jax.jit(jax.value_and_grad(kj.mmd_squared))
+    return Race(lambda: ours(x, y))
+
+
 @benchmark(cpu=[{"size": 500, "dim": 10}])
 def descend_mmd(size, dim):
     """50 steps of L-BFGS."""

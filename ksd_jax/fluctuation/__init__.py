@@ -1,7 +1,8 @@
 """Fluctuations of interacting particles: E||sqrt(N)(mu_N - mu)||^2 over time, beside that of independent ones."""
 
+from ksd_jax.fluctuation.clouds import from_clouds
 from ksd_jax.fluctuation.estimates import Estimate
-from ksd_jax.fluctuation.estimation import estimate, from_clouds
+from ksd_jax.fluctuation.estimation import estimate
 from ksd_jax.theory.descent import SteinSpectrum, stein_spectrum
 from ksd_jax.theory.linearisation import Linearisation, linearise
 from ksd_jax.theory.mean_field import MeanField, mean_field

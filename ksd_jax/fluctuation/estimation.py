@@ -15,53 +15,22 @@ from jax import Array
 
 from ksd_jax import devices
 from ksd_jax.driver import Driver, Interrupted, require_memory
-from ksd_jax.fluctuation import norms
-from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes, squared_distances
+from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes
+from ksd_jax.fluctuation.meter import Meter, as_num_runs, largest_group
 from ksd_jax.fourier import Fourier
 from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import Kernel, KernelLike
-from ksd_jax.pytree import Module, is_concrete, static
+from ksd_jax.pytree import is_concrete
 from ksd_jax.storage import PathLike
-from ksd_jax.systems import interpolation, noise, runs
+from ksd_jax.systems import noise, norms, runs
 from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, System, as_system
 from ksd_jax.systems.limits import Limit, mean_field_limit
 from ksd_jax.systems.stepping import Clouds, State, Stepper, make_stepper
 from ksd_jax.systems.times import as_times
 
-_GROUP_RUNS, _GROUP_FLOATS = 16, 2**20
 _CPU_BATCH_FLOATS, _ACCELERATOR_BATCH_FLOATS = 2**17, 2**23
 _COPIES = 24  # of a cloud, held during a step
-
-
-class Meter(Module):
-    """A bound norm, and whether clouds are measured against their group's mean or against a known mu_t."""
-
-    norm: Kernel
-    pooled: bool = static()
-
-    def degree_from(self, least: int, shape: tuple[int, ...]) -> int:
-        rest, (size, count, dim) = norms.pair_terms(self.norm), shape
-        effective = count * (size // 2 if self.pooled else 1)  # the plain sum also runs over pairs of runs
-        return interpolation.degree_from(least, rest, effective, dim, separable=False) if rest else 0
-
-    def first_degree(self, points: np.ndarray, shape: tuple[int, ...]) -> int:
-        if not (self.degree_from(1, shape) and (rest := norms.pair_terms(self.norm))):
-            return 0
-        return self.degree_from(interpolation.needed_degree(rest, points, norms.TOLERANCE), shape)
-
-    def measure(self, groups: Any, sizes: np.ndarray, degree: int, time: float) -> tuple[np.ndarray, int]:
-        """The value of each of the first `sizes` runs of these groups, and the degree of interpolation that it took."""
-        while True:
-            with jax.enable_x64(True):
-                products, accurate = runs.fetch(norms.inner_products(self.norm, groups, degree, not self.pooled))
-            if accurate:
-                break
-            degree = self.degree_from(2 * degree, groups.shape[1:])
-        if not np.isfinite(products).all():
-            raise runs.SimulationError(f"The norm of a run is not finite at t = {time:.4g}: it blew up.", time)
-        values = [squared_distances(products[k, :size, :size], self.pooled) for k, size in enumerate(sizes)]
-        return groups.shape[2] * np.concatenate(values), degree
 
 
 def _hides_equilibrium(norm: Kernel, system: Any, is_default: bool) -> bool:
@@ -71,16 +40,6 @@ def _hides_equilibrium(norm: Kernel, system: Any, is_default: bool) -> bool:
     return all(
         isinstance(term, Fourier) and np.allclose(term.period, system.period, 1e-6, 0) for _, term in norm.terms()
     )
-
-
-def _largest_group(floats_per_run: int, pooled: bool) -> int:
-    return int(np.clip(_GROUP_FLOATS // floats_per_run, 6 if pooled else 1, _GROUP_RUNS))
-
-
-def _as_num_runs(value: Any, name: str) -> int:
-    if (count := as_count(value, name)) < LEAST_RUNS:
-        raise ValueError(f"{name} must be at least {LEAST_RUNS}, got {count}: too few runs for a standard error.")
-    return count
 
 
 @partial(jax.jit, static_argnames="count")
@@ -236,7 +195,7 @@ def estimate(
     if not is_concrete(system, times, key := as_key(key)):
         raise TypeError("estimate runs a loop on the host. Under jit or vmap, use systems.simulate_coupled.")
     entropy = np.asarray(jax.random.key_data(key)).tolist()
-    count, num_runs = as_count(num_particles, "num_particles"), _as_num_runs(num_runs, "num_runs")
+    count, num_runs = as_count(num_particles, "num_particles"), as_num_runs(num_runs, "num_runs")
     limit = mean_field_limit(system, initial, count)
     floats = count * limit.law.dim
     points = pilot_draws(limit.law)
@@ -251,7 +210,7 @@ def estimate(
     what = f"{num_runs:,} runs of {count:,} particles"
     remedy = "Use fewer particles, runs or times, or a smaller batch."
     require_memory(64 * num_runs * len(times), what, remedy)
-    sizes = group_sizes(num_runs, _largest_group(floats, meter.pooled))
+    sizes = group_sizes(num_runs, largest_group(floats, meter.pooled))
     if batch_size is None:
         batch_size = (_CPU_BATCH_FLOATS if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH_FLOATS) // floats + 1
     batches = -(-len(sizes) // (max(1, as_count(batch_size, "batch_size") // int(sizes[0])) * devices.count()))
@@ -276,63 +235,3 @@ def estimate(
     if partial_result.num_runs < LEAST_RUNS or not partial_result.times.size:
         raise Interrupted(None)
     return partial_result
-
-
-def _as_runs(clouds: Any, name: str, num_times: int) -> np.ndarray:
-    array = np.asarray(clouds)
-    if array.ndim not in (3, 4) or array.shape[1] != num_times or array.size == 0:
-        raise ValueError(
-            f"{name} must have shape (runs, times, N, d), or (runs, times, N) on the line, with {num_times} times; "
-            f"got {array.shape}."
-        )
-    return array.reshape(*array.shape[:3], -1)
-
-
-def from_clouds(
-    clouds: Any,
-    times: Any,
-    *,
-    norm: KernelLike | None = None,
-    test_function: Callable[[Array], Any] | None = None,
-    independent: Any = None,
-) -> Estimate:
-    """`estimate`, for independent runs that another simulator produced. It needs no knowledge of mu_t.
-
-    Args:
-        clouds: Of shape (runs, times, N, d), or (runs, times, N) on the line. A `numpy.memmap` is read
-            a few runs at a time.
-        times: When the clouds were recorded.
-        norm, test_function: As for `estimate`. One of them is required.
-        independent: The baseline's clouds, of the same shape, paired run by run.
-
-    >>> draws = np.random.default_rng(0).normal(size=(1000, 1, 30))
-    >>> round(float(from_clouds(draws, [0.0], test_function=lambda x: x).interacting[0]))
-    1
-    """
-    times = as_times(times)
-    arrays = {"clouds": _as_runs(clouds, "clouds", len(times))}
-    if independent is not None:
-        arrays["independent"] = _as_runs(independent, "independent", len(times))
-    shape = num_runs, _, count, dim = arrays["clouds"].shape
-    if any(array.shape != shape for array in arrays.values()):
-        raise ValueError(f"independent must have the shape of clouds, {shape}; got {arrays['independent'].shape}.")
-    sizes = group_sizes(_as_num_runs(num_runs, "The number of runs"), _largest_group(count * dim, pooled=True))
-    starts, values = np.cumsum(sizes) - sizes, np.full((2, num_runs, len(times)), np.nan)
-
-    def group(name: str, first: int, size: int) -> np.ndarray:
-        block = np.asarray(arrays[name][np.minimum(first + np.arange(sizes[0]), first + size - 1)], float)
-        for run, time in np.argwhere(~np.isfinite(block).all(axis=(2, 3)))[:1]:
-            raise ValueError(f"Run {first + run} of {name} blew up: it is not finite at t = {times[time]:.4g}.")
-        return block
-
-    points = group("clouds", 0, sizes[0]).reshape(-1, dim)
-    meter = Meter(norms.bind(None, norm, test_function, points), pooled=True)
-    degree = meter.first_degree(points, (sizes[0], count, dim))
-    for kind, name in enumerate(arrays):
-        for first, size in zip(starts, sizes, strict=True):
-            block = group(name, first, size)
-            for k, time in enumerate(times):
-                values[kind, first : first + size, k], degree = meter.measure(
-                    block[None, :, k], size[None], degree, time
-                )
-    return Estimate(times, values[0], values[1], count, sizes)

@@ -6,7 +6,7 @@ point at weight zero, which keeps every pair function finite.
 """
 
 from ksd_jax.pairwise.rows import diagonal, gradient_sums, matvec, row_sums
-from ksd_jax.pairwise.tiles import Pairs, any_in_batch, guarded, map_rows, split, tile_limit
+from ksd_jax.pairwise.tiles import Pairs, any_in_batch, guarded, map_rows, split, split_weights, tile_limit
 from ksd_jax.pairwise.totals import total
 from ksd_jax.pairwise.triangle import nth_pair
 
@@ -21,6 +21,7 @@ __all__ = [
     "nth_pair",
     "row_sums",
     "split",
+    "split_weights",
     "tile_limit",
     "total",
 ]

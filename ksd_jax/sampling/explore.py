@@ -239,6 +239,5 @@ def explore(density: Density, start: np.ndarray, rng: np.random.Generator) -> tu
             if sum(map(is_heavy, modes)) > _MAX_MODES:
                 return _one_copy(density, modes, start, rng)
     heavy = list(filter(is_heavy, modes))
-    return Mixture.of([mode.frame for mode in heavy], np.maximum([mode.log_mass for mode in heavy], -1e300)), np.zeros(
-        (0, len(start)), int
-    )
+    log_masses = np.maximum([mode.log_mass for mode in heavy], -1e300)
+    return Mixture.of([mode.frame for mode in heavy], log_masses), np.zeros((0, len(start)), int)

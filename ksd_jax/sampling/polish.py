@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax import flow
+from ksd_jax import flow, solver
 from ksd_jax.driver import Driver
 from ksd_jax.kernels import IMQ, Kernel, Linear, Matched
 from ksd_jax.sampling.frames import Frame, transform
@@ -56,5 +56,5 @@ def polish(
     descent = flow.make_flow(_Objective(target, frame), z, target.layout, kernel=_kernel(z.shape[1]), tolerance=1e-6)
     steps = int(np.clip(leapfrogs // _LEAPFROGS_PER_STEP, *_STEPS))
     brief = steps * len(z) * (len(z) + target.value_and_score.program.work) < _BRIEF_WORK
-    run = flow.drive(descent, z, target.layout, driver, "polish", steps, brief=brief)
+    run = solver.drive(descent, z, target.layout, driver, "polish", steps, brief=brief)
     return frame.place(np.asarray(run.state.iterate.points)), run.losses

@@ -96,11 +96,7 @@ def convolution(kernel: Kernel, grid: Grid) -> Function:
     if np.abs(direct - shifted).max() > 1e-11 * np.abs(direct).max():
         if len(nodes) > _MAX_MATRIX_NODES:
             raise TooFine
-        return (
-            np.stack([pair_values(kernel, block[:, None], nodes) for block in np.split(nodes, size)])
-            .reshape(len(nodes), -1)
-            .dot
-        )
+        return np.vstack([pair_values(kernel, block[:, None], nodes) for block in np.split(nodes, size)]).dot
     reach = grid.spacing * (size - 0.5)
     table = pair_values(kernel, Grid(-reach, reach, 2 * size - 1).nodes + nodes[0], nodes[0])
     padded = [fft.next_fast_len(2 * size - 1, real=True)] * dim

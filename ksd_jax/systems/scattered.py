@@ -138,9 +138,8 @@ def _fit(
     ratio = float(np.exp(min(log_ratios.max(), 50)))
     length = np.int32(min(-1.5 * ratio * math.log(_CHAIN_ERROR), 2**30))
     assert dynamics.potential is not None
-    return Scattered(
-        nodes, weights, proposal, dynamics.potential, dynamics.interaction, np.float64(beta), length
-    ), ratio
+    law = Scattered(nodes, weights, proposal, dynamics.potential, dynamics.interaction, np.float64(beta), length)
+    return law, ratio
 
 
 def solve(

@@ -109,7 +109,6 @@ class Stepper(Module):
 
     def drift(self, clouds: Clouds) -> tuple[Clouds, Array]:
         """The drift of every particle, and whether interpolation was accurate."""
-
         runs, copies, reference = clouds
         count, dim = runs.shape[1:]
         limit = max(1, _BLOCK_FLOATS // (count * (self.degree // 4 or count))) if self._has_pair_sums else len(runs)
@@ -123,9 +122,8 @@ class Stepper(Module):
         if self.environment is not None:
             drift, also = self._drift_under(x, *self.environment)
             return Clouds(own, drift.reshape(runs.shape)), accurate.all() & also
-        return Clouds(
-            own, self.dynamics.drift_without_pairs(x, x, sums.equal_weights(x)).reshape(runs.shape)
-        ), accurate.all()
+        drift = self.dynamics.drift_without_pairs(x, x, sums.equal_weights(x))
+        return Clouds(own, drift.reshape(runs.shape)), accurate.all()
 
     def start(self, clouds: Clouds, seeds: Array) -> State:
         dtype, count = clouds.interacting.dtype, jnp.uint32(0)

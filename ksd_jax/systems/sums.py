@@ -50,6 +50,5 @@ def sum_blocks(function: Callable[[Array, Array], PyTree], points: Array, weight
     """Add `function(points, weights)`, which is linear in the weights, over blocks of at most `limit` rows."""
     if len(points) <= limit:
         return function(points, weights)
-    blocks = pairwise.split(points, limit)
-    padded = jnp.pad(weights, (0, blocks.shape[0] * blocks.shape[1] - len(weights))).reshape(blocks.shape[:2])
-    return jax.tree.map(lambda shares: shares.sum(0), lax.map(lambda block: function(*block), (blocks, padded)))
+    blocks = pairwise.split(points, limit), pairwise.split_weights(weights, limit)
+    return jax.tree.map(lambda shares: shares.sum(0), lax.map(lambda block: function(*block), blocks))

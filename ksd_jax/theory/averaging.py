@@ -95,9 +95,8 @@ def _over_scatter(problem: Problem, solve: Solver, tolerance: float | None) -> C
 
     rungs = [Level(size, 0.0, size * problem.dim > 1300) for size in sizes]
     replicates, error = refine(extrapolated, rungs, tolerance, change=change, aim=5e-3, acceptable=5e-2)
-    return Curves(
-        replicates.mean(axis=0), error, uncertainty(extrapolated(Level(max(known) // 2, 0.0, False)), replicates)
-    )
+    coarser = extrapolated(Level(max(known) // 2, 0.0, False))
+    return Curves(replicates.mean(axis=0), error, uncertainty(coarser, replicates))
 
 
 def over_start(problem: Problem, solve: Solver, tolerance: float | None, rough: bool = False) -> Curves:

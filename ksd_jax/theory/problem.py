@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from ksd_jax.fluctuation import norms
 from ksd_jax.inputs import check_positive
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Sum, matmul
 from ksd_jax.pytree import is_concrete
+from ksd_jax.systems import norms
 from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, McKeanVlasov, System, as_system
 from ksd_jax.systems.dynamics import Dynamics

@@ -109,7 +109,6 @@ def critical_beta(system: McKeanVlasov) -> float:
     attraction = _extremes(problem)[0]
     if attraction == 0 or problem.uniform:
         return float(problem.beta / attraction) if attraction else math.inf
-
     return Branch(system).critical_beta()
 
 
@@ -123,10 +122,8 @@ def saturation(system: McKeanVlasov, num_particles: int) -> float:
     >>> round(saturation(McKeanVlasov(interaction=-Fourier({1: 1.0}), beta=2.0), 200), 3)
     15.736
     """
-    count, series = (
-        as_count(num_particles, "num_particles"),
-        torus.interaction_series(modes.stationary_problem(system, None)),
-    )
+    count = as_count(num_particles, "num_particles")
+    series = torus.interaction_series(modes.stationary_problem(system, None))
     if series is None or len(series) != 1:
         raise ValueError("saturation needs a single Fourier mode and no potential. Use fluctuation.estimate.")
     (coefficient,) = series.values()

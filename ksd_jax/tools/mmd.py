@@ -14,7 +14,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from ksd_jax import flow, kernels, pairwise
+from ksd_jax import flow, kernels, pairwise, solver
 from ksd_jax.inputs import Layout, as_cloud, as_count, as_start, as_weights
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.pytree import PyTree, is_concrete
@@ -205,7 +205,7 @@ def descend_mmd(
         unit, objective = np.asarray(descent.objective.unit), descent.objective.replace(unit=unit)  # type: ignore[attr-defined]
         descent, points = descent.replace(objective=objective), jax.device_put(np.asarray(points) / unit)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    result = flow.solve(descent, points, layout, name="MMD descent", max_steps=max_steps, **run_options)
+    result = solver.solve(descent, points, layout, name="MMD descent", max_steps=max_steps, **run_options)
     restore = lambda cloud: jax.tree.map(jnp.multiply, cloud, layout.unflatten(unit))
     return result.replace(
         particles=restore(result.particles), trajectory=restore(result.trajectory) if trajectory else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ksd_jax import flow, pairwise
+from ksd_jax import flow, pairwise, solver
 from ksd_jax.inputs import Layout, as_count, as_start
 from ksd_jax.kernels import Gaussian, Kernel, KernelLike, Radial
 from ksd_jax.pytree import Module, PyTree, Scalar, static
@@ -162,5 +162,5 @@ def svgd(
     max_steps = as_count(max_steps, "max_steps", minimum=0)
     descent = _build(log_density, points, layout, kernel, optimizer)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    result = flow.solve(descent, points, layout, name="SVGD", max_steps=max_steps, **run_options)
+    result = solver.solve(descent, points, layout, name="SVGD", max_steps=max_steps, **run_options)
     return result.replace(ksd=ksd(log_density, result.particles, kernel=kernel, chains=False))
