@@ -13,7 +13,7 @@ from ksd_jax import kernels, pairwise
 from ksd_jax.draws import GivenScores, as_draws
 from ksd_jax.inputs import Layout, as_point
 from ksd_jax.kernels import Kernel, KernelLike, Linear, Radial, Sum, matmul
-from ksd_jax.kernels.factored import Factored, coordinate_sums
+from ksd_jax.kernels.factored import Factored, Stein, coordinate_sums
 from ksd_jax.pytree import Module, PyTree, Scalar, is_concrete, static
 from ksd_jax.target import LogDensity, Target, as_target
 
@@ -65,6 +65,8 @@ def stein_aligned(kernel: Kernel, x: Scored, y: Scored) -> Array:
     def evaluate(term: Kernel) -> Array:
         if isinstance(term, Radial):
             return term.stein_profile(squared * term.sharpness(), a, b, dim)
+        if isinstance(form := term.factored(dim, stein=True), Stein):  # a function of the distance
+            return form.combine((squared * form.sharpness, a, b))
         if isinstance(term, Linear):
             return a * (1 + inner) + alone + dim
         rows = tuple(array.T for array in jnp.broadcast_arrays(*x, *y))

@@ -1,3 +1,5 @@
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -63,8 +65,23 @@ def root_of_squares(r):
     return jnp.sqrt(r @ r)
 
 
-@pytest.mark.parametrize("norm", [jnp.linalg.norm, root_of_squares])
-@pytest.mark.parametrize("scale", [1e-3, 1.0, 300.0])
+def guarded(norm):
+    """The usual cure for the NaN of a root at zero. It leaves autodiff finite there, and wrong."""
+    return lambda r: jnp.where(r @ r > 0, norm(jnp.where(r @ r > 0, r, 1)), 0)
+
+
+def guarded_root(r):
+    return jnp.where(r @ r > 0, jnp.sqrt(jnp.where(r @ r > 0, r @ r, 1)), 0)
+
+
+@pytest.mark.parametrize(
+    ("scale", "norm"),
+    [
+        *itertools.product([1e-3, 1.0, 300.0], [jnp.linalg.norm, root_of_squares]),
+        (1.0, guarded(jnp.linalg.norm)),
+        (1.0, guarded_root),
+    ],
+)
 def test_a_kernel_written_with_a_norm_has_the_right_derivatives_at_coincident_points(scale, norm):
     def by_norm(x, y):
         t = np.sqrt(5) * norm(x - y) / length
@@ -110,3 +127,21 @@ def test_only_a_function_of_the_distance_is_treated_as_one(function):
         )
         ours, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(points, 1.3) for loss in losses)
         chex.assert_trees_all_close(ours, expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-10, 1e9])
+def test_a_function_of_the_distance_works_in_any_units_in_float32(scale, float32):
+    def scaled_loss(unit, kernel):
+        loss = lambda x: kj.ksd_squared(lambda z: standard_normal(z / unit), x * unit, kernel=kernel) * unit**2
+        return jax.value_and_grad(loss)(np.float32(cloud(12, 6)))
+
+    unit = np.float32(scale)
+    ours = scaled_loss(unit, lambda x, y: 1 / (1 + jnp.sum(((x - y) / unit) ** 2)))
+    chex.assert_trees_all_close(ours, scaled_loss(1.0, kj.IMQ(1.0, power=1)), rtol=1e-4, atol=1e-6)
+
+
+def test_a_function_of_the_distance_may_have_its_own_reverse_rule():
+    decay = jax.custom_vjp(lambda u: jnp.exp(-u))
+    decay.defvjp(lambda u: (jnp.exp(-u),) * 2, lambda value, cotangent: (-value * cotangent,))
+    measure = lambda kernel: kj.ksd(lopsided, cloud(5, 3), kernel=kernel)
+    assert measure(lambda x, y: decay(jnp.sum((x - y) ** 2) / 2)) == approx(measure(kj.Gaussian(1.0)), rel=1e-12)

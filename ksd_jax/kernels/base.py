@@ -12,11 +12,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ksd_jax.inputs import as_point
 from ksd_jax.kernels import distance
-from ksd_jax.kernels.factored import Combination, Factored, Stein, matmul, radial_stein, with_derivative
+from ksd_jax.kernels.factored import Combination, Factored, Stein, matmul, radial_stein
+from ksd_jax.kernels.peak import probe
 from ksd_jax.pytree import Module, PyTree, Scalar, static
 from ksd_jax.tracing import Lifted, lift, scalar_valued
 
@@ -191,7 +192,11 @@ class _Traced(Kernel):
         return self.function(x, y)
 
     def factored(self, dim: int, stein: bool = False) -> Factored | None:
-        return Stein(self, 1.0, dim) if stein and distance.is_radial(self.function) else None
+        return Stein(self, self._rough_sharpness(), dim) if stein and distance.is_radial(self.function) else None
+
+    def _rough_sharpness(self) -> Array:
+        """Enough to keep derivatives within the range of float32, but not to rule out cancellation."""
+        return probe(self.function, distance.origin(self.function)).sharpness
 
     def stein_gram(self, x: Array, score_x: Array, y: Array, score_y: Array, exact: bool = False) -> Array:
         if (form := self.factored(x.shape[1], stein=True)) is None:
@@ -199,8 +204,9 @@ class _Traced(Kernel):
         return form.gram((x, score_x), (y, score_y), exact=True)
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
-        """As for `Radial`, with a length scale of one, if the function is radial."""
-        return radial_stein(distance.profile(self.function, jnp.zeros(dim, u.dtype)), 1.0, u, a, b, dim)
+        """As for `Radial`, if the function is radial."""
+        sharpness = self._rough_sharpness()
+        return radial_stein(distance.profile(self.function, sharpness), sharpness, u, a, b, dim)
 
     def sharpness(self) -> float | None:
         return math.inf if distance.is_radial(self.function) else None
@@ -213,37 +219,24 @@ class _Traced(Kernel):
 
 
 class _Rooted(_Traced):
-    """A kernel that may be written with |x - y|, whose autodiff is NaN at x = y though the limit exists.
+    """A kernel that may be written with |x - y|, whose autodiff fails at x = y though the limit exists.
 
     There it is evaluated a hair to either side. Every other pair, and every other kernel, is exact.
     """
 
-    def _hair(self, x: Array) -> tuple[Array, Array, Array]:
-        """An offset of about eps^(1/3) length scales, whether autodiff needs it, and whether k has a kink."""
-        function, x = lax.stop_gradient((self.function, x))
-        eps, zero = jnp.finfo(x.dtype).eps, jnp.zeros((), x.dtype)
-        along = lambda t: function(x - t, x + t)
-        offsets = 2.0 ** jnp.arange(-60, 30, 2, dtype=x.dtype)
-        drops = jnp.abs(jax.vmap(along)(offsets) - along(zero))
-        rung = jnp.argmax(drops > eps ** (2 / 3) * jnp.abs(along(zero)))
-        rung = jnp.maximum(rung, jnp.argmax(offsets > 4 * eps * jnp.max(jnp.abs(x))))
-        singular = ~jnp.isfinite(with_derivative(with_derivative(with_derivative(along)))(zero)[1][1][1])
-        # Four times the offset gives 16 times the drop at a smooth peak, and 4 times at a kink.
-        return offsets[rung], singular, (drops[rung + 1] > 0) & (drops[rung + 2] < 8 * drops[rung + 1])
-
     def pair(self, x: Array, y: Array) -> Array:
-        offset, singular, kinked = self._hair(x)
-        offset = jnp.where((singular | kinked) & jnp.all(x == y), offset, 0)
+        peak = probe(self.function, x)
+        offset = jnp.where((peak.singular | peak.kinked) & jnp.all(x == y), peak.hair, 0)
         return (self.function(x - offset, y + offset) + self.function(x + offset, y - offset)) / 2
 
     def stein_pair(self, x: Array, score_x: Array, y: Array, score_y: Array) -> Array:
-        undefined = self._hair(x)[2] & jnp.all(x == y)
+        undefined = probe(self.function, x).kinked & jnp.all(x == y)
         return super().stein_pair(x, score_x, y, score_y) + jnp.where(undefined, jnp.nan, 0)
 
     def stein_profile(self, u: Array, a: Array, b: Array, dim: int) -> Array:
-        offset, singular, kinked = self._hair(jnp.zeros(dim, u.dtype))
-        hair = jnp.where(kinked, jnp.nan, jnp.where(singular, dim * (2 * offset) ** 2, 0))
-        return super().stein_profile(u + jnp.where(u == 0, hair, 0), a, b, dim)
+        peak = probe(self.function, distance.origin(self.function))
+        apart = jnp.where(peak.singular, dim * (2 * peak.hair) ** 2 * peak.sharpness, 0)
+        return super().stein_profile(u + jnp.where(u == 0, jnp.where(peak.kinked, jnp.nan, apart), 0), a, b, dim)
 
 
 def as_kernel(kernel: KernelLike) -> Kernel:

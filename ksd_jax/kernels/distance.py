@@ -40,6 +40,8 @@ _RULES: dict[Any, str] = _SCALINGS | {
 @lru_cache(maxsize=256)
 def _split(program: Program) -> tuple[core.Jaxpr, core.Jaxpr] | None:
     """The part from (x, y) to some fixed multiples of |x - y|^2, and the part from those to the value."""
+    if any(equation.primitive.name.startswith("custom_vjp") for equation in program.equations):
+        return None  # a profile is differentiated in forward mode
     jaxpr, sums, inner, outer = program.jaxpr, [], [], []
     *captured, x, y = jaxpr.invars
     kinds: dict[Any, str] = {x: _X, y: _Y}
@@ -68,9 +70,14 @@ def is_radial(function: Lifted) -> bool:
     return _split(function.program) is not None
 
 
-def profile(function: Lifted, point: Array) -> Callable[[Array], Array]:
-    """The elementwise g with function(x, y) = g(|x - y|^2), for points like this one, if it `is_radial`."""
-    inner, outer = _split(function.program)  # type: ignore[misc]
-    origin = jnp.zeros_like(point)
-    rates = jax.core.eval_jaxpr(inner, (), *function.captured, origin.at[0].set(1), origin)
+def origin(function: Lifted) -> Array:
+    """The zero among the points that the function was traced for."""
+    point: Any = function.program.jaxpr.invars[-1].aval
+    return jnp.zeros(point.shape, point.dtype)
+
+
+def profile(function: Lifted, sharpness: Array) -> Callable[[Array], Array]:
+    """The elementwise g with function(x, y) = g(sharpness |x - y|^2), if the function `is_radial`."""
+    (inner, outer), zero = _split(function.program), origin(function)  # type: ignore[misc]
+    rates = jax.core.eval_jaxpr(inner, (), *function.captured, zero.at[0].set(sharpness**-0.5), zero)
     return jnp.vectorize(lambda u: jax.core.eval_jaxpr(outer, (), *function.captured, *(u * rate for rate in rates))[0])

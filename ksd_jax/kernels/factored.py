@@ -67,9 +67,14 @@ def coordinate_sums(summands: Callable[..., list[Array]], *arrays: Array, unroll
     return lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, arrays, unroll=min(unroll, len(arrays[0])))[0]
 
 
-def _exact_stein_products(x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> list[Array]:
-    """|x - y|^2, s_x . s_y and (s_x - s_y) . (x - y)."""
-    summands = lambda x, s, y, t: [(x[:, None] - y) ** 2, s[:, None] * t, (s[:, None] - t) * (x[:, None] - y)]
+def _exact_stein_products(x: tuple[Array, Array], y: tuple[Array, Array], scale: Scalar, unroll: int) -> list[Array]:
+    """scale |x - y|^2, s_x . s_y and (s_x - s_y) . (x - y). Scaling before squaring keeps gradients in range."""
+    root = scale**0.5
+
+    def summands(x: Array, s: Array, y: Array, t: Array) -> list[Array]:
+        gaps = x[:, None] - y
+        return [(root * gaps) ** 2, s[:, None] * t, (s[:, None] - t) * gaps]
+
     return coordinate_sums(summands, *(array.T for array in (*x, *y)), unroll=unroll)
 
 
@@ -127,8 +132,8 @@ class Stein(Factored):
         return self.kernel.stein_profile(*products, self.dim)
 
     def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array, Array]:
-        squared, a, b = _exact_stein_products(x, y, unroll)
-        return self.sharpness * squared, a, b
+        u, a, b = _exact_stein_products(x, y, self.sharpness, unroll)
+        return u, a, b
 
 
 class GaussianStein(Factored):
@@ -150,8 +155,8 @@ class GaussianStein(Factored):
         return slope_sums[0][:, _ONES] - self.sharpness * slope_sums[1][:, _ONES]  # no tile of values is stored
 
     def exact_products(self, x: tuple[Array, Array], y: tuple[Array, Array], unroll: int) -> tuple[Array, Array]:
-        (squared, a, b), h = _exact_stein_products(x, y, unroll), self.sharpness
-        return -h / 2 * squared, a + h * (b + x[0].shape[1] - h / 2 * squared)
+        u, a, b = _exact_stein_products(x, y, self.sharpness, unroll)
+        return -u / 2, a + self.sharpness * (b + x[0].shape[1] - u / 2)
 
 
 class Combination(Factored):

@@ -53,7 +53,10 @@ def by_autodiff(walk: Callable[..., PyTree], inputs: PyTree, limit: int, wanted:
 
 
 def _overwrite(sums: PyTree, gradients: PyTree) -> PyTree:
-    """Put each gradient in the first columns of one array of sums, which spares the loop a second set of totals."""
+    """Put each gradient in the first columns of one array of sums, which spares the loop a second set of totals.
+
+    Every factor starts with at least d columns. Those after them stay, for `Factored.value_sums`.
+    """
     leaves, structure = jax.tree.flatten(sums)
     for k, gradient in enumerate(jax.tree.leaves(gradients)):
         leaves[k] = jnp.hstack([gradient, leaves[k][:, gradient.shape[1] :]])
@@ -123,6 +126,6 @@ def by_factors(walk: Callable[..., PyTree], inputs: PyTree, limit: int, differen
     start = jax.tree.map(jnp.zeros_like, (masses, right, flipped if count > 1 else ()))
     values, sums, by_column = walk(add_gradients, start, count)
     sums = jax.tree.map(jnp.add, sums, flip(by_column)) if count > 1 else sums
-    (by_products,) = pull_back(jax.tree.map(lambda array: masses[..., None] * array, sums))
-    halves = select(exact_gradients, _read_back(sums, tiles), by_products)
+    (pulled_back,) = pull_back(jax.tree.map(lambda array: masses[..., None] * array, sums))
+    halves = select(exact_gradients, _read_back(sums, tiles), pulled_back)
     return jnp.sum(values * masses), jax.tree.map(lambda half: 2 * half, join(halves, len(weights)))

@@ -87,7 +87,7 @@ def too_wide(pairs: Pairs, points: PyTree, for_gradients: bool = False) -> Array
     products that give a gradient err by a few eps |x - centre|, and from 125.
     """
     x, sharpness = positions(points), pairs.sharpness()
-    if sharpness is None or sharpness is math.inf:
+    if sharpness is None or (isinstance(sharpness, float) and sharpness == math.inf):
         return sharpness is not None
     reach = jnp.max(jnp.sum((x - jnp.mean(x, axis=0)) ** 2, axis=-1))
     squared = lax.stop_gradient(reach * sharpness)

@@ -28,12 +28,13 @@ def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) ->
     pairs, points, weights = inputs
     shares = devices.count() if len(weights) > 1 else 1
     of_points = wanted[len(jax.tree.leaves(pairs)) : -1]
-    factored = sum(wanted) == sum(of_points) and pairs.factored(positions(points).shape[-1]) and not fuses(points)
+    has_factors = pairs.factored(positions(points).shape[-1]) is not None
+    by_factors = has_factors and sum(wanted) == sum(of_points) and not fuses(points)
 
     def one_share(exact: bool, share: Any, inputs: PyTree) -> tuple[Array, list[Array]]:
         limit = min(tile_limit(pairs, points, exact, tile_size), -(-len(weights) // shares))
         walk = partial(triangle.walk, share=share, shares=shares)
-        if not factored:
+        if not by_factors:
             return sweeps.by_autodiff(walk, inputs, limit, wanted, exact)
         value, gradients = sweeps.by_factors(walk, inputs, limit, any(wanted))
         return value, list(itertools.compress(jax.tree.leaves(gradients), of_points))
@@ -41,7 +42,7 @@ def _guarded_sweep(tile_size: int | None, inputs: PyTree, wanted: list[bool]) ->
     def compute(exact: bool) -> tuple[Array, list[Array]]:
         return one_share(exact, 0, inputs) if shares == 1 else devices.add_shares(partial(one_share, exact), inputs)
 
-    return compute(False) if factored else guarded(pairs, points, compute)
+    return compute(False) if by_factors else guarded(pairs, points, compute)
 
 
 def _sealed(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
