@@ -1,5 +1,6 @@
 """Running a flow from the host, in compiled chunks, to a `Result`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array, lax
 from ksd_jax.driver import Driver, Interrupted, require_memory
 from ksd_jax.flow import Flow, State, start
 from ksd_jax.inputs import Layout
+from ksd_jax.pytree import PyTree
 from ksd_jax.result import Result, SamplingError, Status
 
 _WIDEST_FLOAT32 = 1e10  # of a cloud, whose gradient goes as the inverse cube of that
@@ -93,8 +95,12 @@ def solve(
     trajectory: bool,
     checkpoint: Any,
     progress: bool,
+    measure: Callable[[PyTree], Array] | None = None,
 ) -> Result:
-    """Run a flow for a user, from the checks before it to the result or the error after it."""
+    """Run a flow for a user, from the checks before it to the result or the error after it.
+
+    The result's `ksd` is the root of the final loss, or `measure` of the particles.
+    """
     copies = 60 + 3 * trajectory * (max_steps + 1)
     remedy = "Use fewer particles" + (", fewer steps or trajectory=False." if trajectory else ".")
     require_memory(copies * points.nbytes, f"{name} on {len(points):,} particles", remedy)
@@ -115,10 +121,14 @@ def solve(
             raise KeyboardInterrupt from None
     if len(run.losses) == 0:
         raise flow.objective.explain_non_finite(points)
-    loss = run.losses[-1] if status == Status.INTERRUPTED else _final_loss(flow, run, trajectory)
     particles = layout.unflatten(np.asarray(run.state.iterate.points))
+    if measure is None or status == Status.NON_FINITE:
+        loss = run.losses[-1] if status == Status.INTERRUPTED else _final_loss(flow, run, trajectory)
+        discrepancy = np.sqrt(np.maximum(loss, 0))
+    else:
+        discrepancy = measure(particles)
     path = layout.unflatten(run.path) if trajectory else None
-    result = jax.device_put(Result(particles, np.sqrt(np.maximum(loss, 0)), status, run.losses, path))
+    result = jax.device_put(Result(particles, discrepancy, status, run.losses, path))
     if status == Status.NON_FINITE:
         raise SamplingError(
             f"{name} diverged at step {len(run.losses)}: the loss or its gradient is no longer finite. Lower the "

@@ -162,5 +162,5 @@ def svgd(
     max_steps = as_count(max_steps, "max_steps", minimum=0)
     descent = _build(log_density, points, layout, kernel, optimizer)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    result = solver.solve(descent, points, layout, name="SVGD", max_steps=max_steps, **run_options)
-    return result.replace(ksd=ksd(log_density, result.particles, kernel=kernel, chains=False))
+    measure = partial(ksd, log_density, kernel=kernel, chains=False)
+    return solver.solve(descent, points, layout, name="SVGD", max_steps=max_steps, measure=measure, **run_options)
