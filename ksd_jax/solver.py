@@ -126,7 +126,7 @@ def solve(
         loss = run.losses[-1] if status == Status.INTERRUPTED else _final_loss(flow, run, trajectory)
         discrepancy = np.sqrt(np.maximum(loss, 0))
     else:
-        discrepancy = measure(particles)
+        discrepancy = np.asarray(measure(particles))
     path = layout.unflatten(run.path) if trajectory else None
     result = jax.device_put(Result(particles, discrepancy, status, run.losses, path))
     if status == Status.NON_FINITE:
