@@ -17,7 +17,7 @@ class Peak(NamedTuple):
         hair: An offset of about eps^(1/3) length scales.
         sharpness: Roughly 1 / length scale^2, or 1 if the kernel shows no scale.
         singular: Whether autodiff at x = y is not finite, or misses some of the curvature a hair away.
-        kinked: Whether the kernel has no curvature there at all.
+        kinked: Whether the peak is a corner, so that its curvature is infinite.
     """
 
     hair: Array
