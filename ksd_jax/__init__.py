@@ -1,19 +1,20 @@
 """Kernel Stein Discrepancy Descent and fluctuations of interacting particles, in JAX."""
 
 from ksd_jax import fluctuation, interop, plot, systems
-from ksd_jax.descent import descend, ksd_descent
-from ksd_jax.driver import Interrupted
-from ksd_jax.fourier import Fourier
+from ksd_jax.descent.ksd import descend, ksd_descent
+from ksd_jax.descent.mmd import descend_mmd, mmd_descent
+from ksd_jax.descent.svgd import svgd, svgd_algorithm
+from ksd_jax.discrepancy.fit import FitTest, goodness_of_fit
+from ksd_jax.discrepancy.mmd import mmd, mmd_squared
+from ksd_jax.discrepancy.stein import ksd, ksd_squared, stein_kernel
 from ksd_jax.kernels import IMQ, Gaussian, Kernel, Linear, Matern, Radial, bandwidth
-from ksd_jax.result import Result, SamplingError, Status
+from ksd_jax.kernels.fourier import Fourier
+from ksd_jax.runs.driver import Interrupted
+from ksd_jax.runs.result import Result, SamplingError, Status
+from ksd_jax.runs.storage import load, save
 from ksd_jax.sampling import sample
-from ksd_jax.stein import ksd, ksd_squared, stein_kernel
-from ksd_jax.storage import load, save
-from ksd_jax.tools.fit import FitTest, goodness_of_fit
-from ksd_jax.tools.mmd import descend_mmd, mmd, mmd_descent, mmd_squared
 from ksd_jax.tools.points import stein_points
 from ksd_jax.tools.reweighting import reweight
-from ksd_jax.tools.svgd import svgd, svgd_algorithm
 from ksd_jax.tools.thinning import thin
 
 __all__ = [

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ksd_jax.inputs import as_cloud
-from ksd_jax.result import Result
-from ksd_jax.target import LogDensity, as_target, evaluate
+from ksd_jax.core.inputs import as_cloud
+from ksd_jax.runs.result import Result
+from ksd_jax.target.density import LogDensity, as_target, evaluate
 
 _COLOURS = {"interacting": "#0072B2", "independent": "#D55E00", "difference": "#009E73"}  # safe for the colour-blind
 _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)

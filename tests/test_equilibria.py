@@ -6,7 +6,7 @@ from scipy import integrate, optimize, stats
 
 import ksd_jax as kj
 from ksd_jax import systems
-from ksd_jax.fourier import Fourier
+from ksd_jax.kernels.fourier import Fourier
 
 
 def double_well(x):

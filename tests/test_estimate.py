@@ -12,7 +12,7 @@ from fluctuation_cases import CASES, scores, torus
 
 import ksd_jax as kj
 from ksd_jax import fluctuation, systems
-from ksd_jax.systems import runs
+from ksd_jax.systems.simulation import runs
 
 CIRCLE = CASES["circle_repulsive"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ksd_jax as kj
-from ksd_jax.fourier import Fourier, cos_sin
+from ksd_jax.kernels.fourier import Fourier, cos_sin
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

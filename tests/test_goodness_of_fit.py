@@ -63,7 +63,7 @@ def test_aggregation_sees_fine_structure_in_any_units():
 
 def test_the_correlation_time_of_several_chains():
     chains = autoregressive(np.random.default_rng(0), (4, 5000, 1), 0.8)
-    assert kj.tools.fit._correlation_time(chains) == pytest.approx(9, rel=0.2)  # (1 + r) / (1 - r)
+    assert kj.discrepancy.fit._correlation_time(chains) == pytest.approx(9, rel=0.2)  # (1 + r) / (1 - r)
 
 
 def test_edge_cases(tmp_path):
@@ -87,7 +87,7 @@ def test_many_short_chains_keep_the_level():
 
 def test_small_tiles_and_parts_give_the_same_sums(monkeypatch):
     monkeypatch.setattr(kj.pairwise.tiles, "_CPU_TILE", 5)  # smaller than a cell, as with a million draws
-    monkeypatch.setattr(kj.tools.fit, "_PART_WORK", 2**20)
+    monkeypatch.setattr(kj.discrepancy.fit, "_PART_WORK", 2**20)
     test_the_statistic_is_the_dense_one(803)
 
 

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_each_module_is_in_the_table_and_imports_only_those_after_it():
     table = (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0]
-    order = [name for row in re.findall(r"^\|.*?\|(.*?)\|", table, re.M) for name in re.findall(r"`(\w+)/?`", row)]
+    order = [name for row in re.findall(r"^\|(.*?)\|", table, re.M) for name in re.findall(r"`(\w+)/?`", row)]
     sources = {
         path: path.relative_to(ROOT / "ksd_jax").with_suffix("").parts[0] for path in ROOT.glob("ksd_jax/**/*.py")
     }

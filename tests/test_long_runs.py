@@ -15,7 +15,7 @@ import pytest
 from oracles import cloud, lopsided, standard_normal
 
 import ksd_jax as kj
-from ksd_jax import driver, storage
+from ksd_jax.runs import driver, storage
 
 DATA, KEY = Path(__file__).parent / "data", jax.random.key(0)
 RING = kj.systems.McKeanVlasov(interaction=kj.Fourier({1: 1.0}), beta=2.0)

@@ -9,8 +9,8 @@ from jax.scipy import stats
 from oracles import approx, cloud, standard_normal
 
 import ksd_jax as kj
-from ksd_jax.inputs import as_point
-from ksd_jax.sampling.bounds import Bounds
+from ksd_jax.core.inputs import as_point
+from ksd_jax.target.bounds import Bounds
 
 KEY = jax.random.key(0)
 pytestmark = pytest.mark.usefixtures("float32")

@@ -6,7 +6,8 @@ from chains import FIXTURE, imq_stein_matrix, metropolis, mixture, normal
 from scipy import optimize, special
 
 import ksd_jax as kj
-from ksd_jax.tools import geometry, reweighting
+from ksd_jax.target import geometry
+from ksd_jax.tools import reweighting
 from ksd_jax.tools.moments import Moments
 
 

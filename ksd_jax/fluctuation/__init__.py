@@ -3,14 +3,14 @@
 from ksd_jax.fluctuation.clouds import from_clouds
 from ksd_jax.fluctuation.estimates import Estimate
 from ksd_jax.fluctuation.estimation import estimate
-from ksd_jax.theory.descent import SteinSpectrum, stein_spectrum
-from ksd_jax.theory.linearisation import Linearisation, linearise
-from ksd_jax.theory.mean_field import MeanField, mean_field
-from ksd_jax.theory.modes import Eigenmodes, eigenmodes
-from ksd_jax.theory.prediction import Prediction, predict
-from ksd_jax.theory.refinement import ConvergenceError
-from ksd_jax.theory.spde import Paths, spde_paths
-from ksd_jax.theory.transitions import Stability, critical_beta, saturation, stability
+from ksd_jax.fluctuation.theory.flows.descent import SteinSpectrum, stein_spectrum
+from ksd_jax.fluctuation.theory.flows.linearisation import Linearisation, linearise
+from ksd_jax.fluctuation.theory.mean_field import MeanField, mean_field
+from ksd_jax.fluctuation.theory.noisy.modes import Eigenmodes, eigenmodes
+from ksd_jax.fluctuation.theory.noisy.spde import Paths, spde_paths
+from ksd_jax.fluctuation.theory.noisy.transitions import Stability, critical_beta, saturation, stability
+from ksd_jax.fluctuation.theory.numerics.refinement import ConvergenceError
+from ksd_jax.fluctuation.theory.prediction import Prediction, predict
 
 __all__ = [
     "ConvergenceError",

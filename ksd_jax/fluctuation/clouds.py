@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from ksd_jax.fluctuation import norms
 from ksd_jax.fluctuation.estimates import Estimate, group_sizes
 from ksd_jax.fluctuation.meter import Meter, as_num_runs, largest_group
 from ksd_jax.kernels import KernelLike
-from ksd_jax.systems import norms
 from ksd_jax.systems.times import as_times
 
 

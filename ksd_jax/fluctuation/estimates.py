@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from ksd_jax import storage
+from ksd_jax.runs import storage
 
 LEAST_RUNS = 3  # the jackknife leaves one out, and a variance needs two
 

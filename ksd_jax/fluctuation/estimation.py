@@ -13,20 +13,21 @@ import jax
 import numpy as np
 from jax import Array
 
-from ksd_jax import devices
-from ksd_jax.driver import Driver, Interrupted, require_memory
+from ksd_jax.core import devices
+from ksd_jax.core.inputs import as_count, as_key
+from ksd_jax.core.pytree import is_concrete
+from ksd_jax.fluctuation import norms
 from ksd_jax.fluctuation.estimates import LEAST_RUNS, Estimate, group_sizes
 from ksd_jax.fluctuation.meter import Meter, as_num_runs, largest_group
-from ksd_jax.fourier import Fourier
-from ksd_jax.inputs import as_count, as_key
 from ksd_jax.kernels import Kernel, KernelLike
-from ksd_jax.pytree import is_concrete
-from ksd_jax.storage import PathLike
-from ksd_jax.systems import noise, norms, runs
+from ksd_jax.kernels.fourier import Fourier
+from ksd_jax.runs.driver import Driver, Interrupted, require_memory
+from ksd_jax.runs.storage import PathLike
 from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, System, as_system
-from ksd_jax.systems.limits import Limit, mean_field_limit
-from ksd_jax.systems.stepping import Clouds, State, Stepper, make_stepper
+from ksd_jax.systems.simulation import noise, runs
+from ksd_jax.systems.simulation.limits import Limit, mean_field_limit
+from ksd_jax.systems.simulation.stepping import Clouds, State, Stepper, make_stepper
 from ksd_jax.systems.times import as_times
 
 _CPU_BATCH_FLOATS, _ACCELERATOR_BATCH_FLOATS = 2**17, 2**23

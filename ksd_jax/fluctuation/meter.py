@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from ksd_jax.core.inputs import as_count
+from ksd_jax.core.pytree import Module, static
+from ksd_jax.fluctuation import norms
 from ksd_jax.fluctuation.estimates import LEAST_RUNS, squared_distances
-from ksd_jax.inputs import as_count
 from ksd_jax.kernels import Kernel
-from ksd_jax.pytree import Module, static
-from ksd_jax.systems import interpolation, norms, runs
+from ksd_jax.pairwise import interpolation
+from ksd_jax.systems.simulation import runs
 
 _GROUP_RUNS, _GROUP_FLOATS = 16, 2**20
 

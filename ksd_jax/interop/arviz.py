@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ksd_jax.inputs import Layout, as_cloud
-from ksd_jax.pytree import PyTree
-from ksd_jax.result import Result
+from ksd_jax.core.inputs import Layout, as_cloud
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.runs.result import Result
 
 _NOTE = "Interacting particles, not a Markov chain: R-hat, ESS and MCSE do not apply."
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from ksd_jax.driver import Interrupted
-from ksd_jax.inputs import as_key
-from ksd_jax.result import Result, SamplingError
+from ksd_jax.core.inputs import as_key
+from ksd_jax.runs.driver import Interrupted
+from ksd_jax.runs.result import Result, SamplingError
+from ksd_jax.runs.storage import PathLike
 from ksd_jax.sampling import sample
-from ksd_jax.storage import PathLike
 
 Sites = dict[str, Array]
 

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ksd_jax.inputs import as_point
+from ksd_jax.core.inputs import as_point
+from ksd_jax.core.pytree import Module, PyTree, Scalar, static
+from ksd_jax.core.tracing import Lifted, lift, scalar_valued
 from ksd_jax.kernels import distance
 from ksd_jax.kernels.factored import Combination, Factored, Stein, matmul, radial_stein
 from ksd_jax.kernels.peak import probe
-from ksd_jax.pytree import Module, PyTree, Scalar, static
-from ksd_jax.tracing import Lifted, lift, scalar_valued
 
 KernelLike = Callable[[Any, Any], Any]
 

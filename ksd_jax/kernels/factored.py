@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax.pytree import Module, PyTree, Scalar, static
+from ksd_jax.core.pytree import Module, PyTree, Scalar, static
 
 matmul = partial(jnp.matmul, precision="highest")  # GPUs would otherwise round float32 to ten bits
 UNROLL = 6

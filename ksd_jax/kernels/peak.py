@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ksd_jax.core.tracing import Lifted
 from ksd_jax.kernels.factored import with_derivative
-from ksd_jax.tracing import Lifted
 
 
 class Peak(NamedTuple):

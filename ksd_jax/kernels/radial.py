@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax.inputs import check_positive
+from ksd_jax.core.inputs import check_positive
+from ksd_jax.core.pytree import Scalar, static
+from ksd_jax.core.tracing import lift
 from ksd_jax.kernels.base import Kernel
 from ksd_jax.kernels.factored import Factored, GaussianStein, Plain, Stein, radial_stein
-from ksd_jax.pytree import Scalar, static
-from ksd_jax.tracing import lift
 
 
 class Radial(Kernel):

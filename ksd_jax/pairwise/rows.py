@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax import devices
+from ksd_jax.core import devices
+from ksd_jax.core.pytree import PyTree
 from ksd_jax.kernels import matmul
 from ksd_jax.pairwise.tiles import Pairs, guarded, map_rows, split, split_weights, tile_limit
-from ksd_jax.pytree import PyTree
 
 
 def diagonal(pairs: Pairs, points: PyTree) -> Array:

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ksd_jax.core.pytree import PyTree, select
 from ksd_jax.kernels import matmul
 from ksd_jax.kernels.factored import UNROLL, middle
 from ksd_jax.pairwise.tiles import either, join, positions, split, split_weights, too_wide
 from ksd_jax.pairwise.triangle import add_at, at
-from ksd_jax.pytree import PyTree, select
 
 
 def by_autodiff(walk: Callable[..., PyTree], inputs: PyTree, limit: int, wanted: list[bool], exact: bool) -> PyTree:

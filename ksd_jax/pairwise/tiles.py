@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ksd_jax.pytree import PyTree, Scalar
+from ksd_jax.core.pytree import PyTree, Scalar
 
 _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 _TOLERANCE = 3e-5  # of rounding errors, in length scales

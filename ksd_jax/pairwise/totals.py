@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from ksd_jax import devices
+from ksd_jax.core import devices
+from ksd_jax.core.pytree import PyTree
 from ksd_jax.kernels.factored import Factored
 from ksd_jax.pairwise import sweeps, triangle
 from ksd_jax.pairwise.tiles import Pairs, fuses, guarded, positions, tile_limit
-from ksd_jax.pytree import PyTree
 
 
 class Symmetric(Pairs, Protocol):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ksd_jax.pytree import PyTree
+from ksd_jax.core.pytree import PyTree
 
 
 def nth_pair(index: Array, count: int) -> tuple[Array, Array]:

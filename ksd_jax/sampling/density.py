@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax.inputs import Layout
-from ksd_jax.sampling.bounds import Bounds
-from ksd_jax.target import LogDensity, Target, as_target, evaluate
-from ksd_jax.tracing import lift, scalar_valued
+from ksd_jax.core.inputs import Layout
+from ksd_jax.core.tracing import lift, scalar_valued
+from ksd_jax.target.bounds import Bounds
+from ksd_jax.target.density import LogDensity, Target, as_target, evaluate
 
 _BATCH_WORK = 2**19  # about what the dispatch of a call costs
 

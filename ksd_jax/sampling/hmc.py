@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ksd_jax.pytree import select
+from ksd_jax.core.pytree import select
 from ksd_jax.sampling import refusals
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.frames import Frame, Mixture, transform
-from ksd_jax.target import Target
+from ksd_jax.target.density import Target
 
 _JITTER = 0.2  # the scale of the logistic distribution of a log step size
 _PLAUSIBLE = 10.0  # a trajectory whose energy has risen by less than this is still where the mass is

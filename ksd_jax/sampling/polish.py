@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax import flow, solver
-from ksd_jax.driver import Driver
+from ksd_jax.descent import flow, solver
+from ksd_jax.discrepancy.stein import stein_total
 from ksd_jax.kernels import IMQ, Kernel, Linear, Matched
+from ksd_jax.runs.driver import Driver
 from ksd_jax.sampling.frames import Frame, transform
-from ksd_jax.stein import stein_total
-from ksd_jax.target import Target
+from ksd_jax.target.density import Target
 
 _STEPS = 30, 100  # the fewest and the most
 _LEAPFROGS_PER_STEP = 20  # the curvature that slows the chains slows L-BFGS too

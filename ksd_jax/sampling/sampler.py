@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ksd_jax.driver import Driver, Interrupted, require_memory
-from ksd_jax.inputs import as_count, as_key, as_point
-from ksd_jax.pytree import PyTree, is_concrete
-from ksd_jax.result import Result, SamplingError, Status
+from ksd_jax.core.inputs import as_count, as_key, as_point
+from ksd_jax.core.pytree import PyTree, is_concrete
+from ksd_jax.runs.driver import Driver, Interrupted, require_memory
+from ksd_jax.runs.result import Result, SamplingError, Status
+from ksd_jax.runs.storage import PathLike
 from ksd_jax.sampling import polish, symmetry, warmup
-from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.sampling.density import Density, Refusal, unconstrained_target
 from ksd_jax.sampling.explore import explore
 from ksd_jax.sampling.frames import Frame, Mixture
 from ksd_jax.sampling.select import select
 from ksd_jax.sampling.verify import prefers_polished
-from ksd_jax.storage import PathLike
-from ksd_jax.target import LogDensity
+from ksd_jax.target.bounds import Bounds
+from ksd_jax.target.density import LogDensity
 
 _MIN_CHAINS = 256
 _MOST_CROWDED = 0.003  # the share of draws at the last digits before a bound, beyond which mass is cut off

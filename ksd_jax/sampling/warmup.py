@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ksd_jax.sampling import evidence, hmc, refusals
-from ksd_jax.sampling.bounds import Bounds
 from ksd_jax.sampling.density import Density, Refusal
 from ksd_jax.sampling.frames import Frame, Mixture
 from ksd_jax.sampling.hmc import Chains
+from ksd_jax.target.bounds import Bounds
 
 _MAX_KEPT = 96  # draws stored for each chain in a block
 BYTES_PER_COORDINATE = 100 * _MAX_KEPT  # of each chain: the draws and what is computed from them

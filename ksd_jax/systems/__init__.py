@@ -1,10 +1,10 @@
 """Interacting particle systems: their definitions, initial laws, equilibria and simulation."""
 
 from ksd_jax.systems.definitions import GradientFlow, KSDFlow, McKeanVlasov, System
-from ksd_jax.systems.equilibria import Equilibrium, equilibrium
+from ksd_jax.systems.equilibria.solve import Equilibrium, equilibrium
 from ksd_jax.systems.laws import Law, Normal, Uniform
-from ksd_jax.systems.runs import SimulationError
-from ksd_jax.systems.simulation import Coupled, simulate, simulate_coupled
+from ksd_jax.systems.simulation.runs import SimulationError
+from ksd_jax.systems.simulation.simulate import Coupled, simulate, simulate_coupled
 
 __all__ = [
     "Coupled",

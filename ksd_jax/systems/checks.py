@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ksd_jax.systems import grids, noise
+from ksd_jax.core.tracing import lift, scalar_valued
+from ksd_jax.pairwise import host
 from ksd_jax.systems.definitions import KSDFlow, System
 from ksd_jax.systems.dynamics import Dynamics, gradients
 from ksd_jax.systems.laws import Law
-from ksd_jax.tracing import lift, scalar_valued
+from ksd_jax.systems.simulation import noise
 
 _ROWS = 8
 _PILOT_POINTS = 4096
@@ -48,7 +49,7 @@ def check_no_wall(system: System, points: np.ndarray) -> None:
         energy = lift(scalar_valued(function, name), points[0])
     spread = np.ptp(np.quantile(points, [0.16, 0.84], axis=0), axis=0) / 2
     nearby = points + 0.05 * spread * np.random.default_rng(0).standard_normal(points.shape)
-    if np.mean(~np.isfinite(grids.values(energy, nearby))) > 0.003:
+    if np.mean(~np.isfinite(host.values(energy, nearby))) > 0.003:
         raise ValueError(
             f"The equilibrium has mass at a boundary beyond which {name} is not finite. Particles feel no force from "
             "such a wall, so the law is not stationary. Change to unbounded coordinates, or use a steep smooth wall."

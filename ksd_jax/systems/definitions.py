@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ksd_jax.fourier import Fourier, as_period
-from ksd_jax.inputs import as_count, check_positive
+from ksd_jax.core.inputs import as_count, check_positive
+from ksd_jax.core.pytree import Module, Scalar, is_concrete, static
+from ksd_jax.core.tracing import lift, scalar_valued
+from ksd_jax.discrepancy.stein import stein_kernel
 from ksd_jax.kernels import Custom, Kernel, as_kernel
-from ksd_jax.pytree import Module, Scalar, is_concrete, static
-from ksd_jax.stein import stein_kernel
+from ksd_jax.kernels.fourier import Fourier, as_period
 from ksd_jax.systems.dynamics import Dynamics
-from ksd_jax.tracing import lift, scalar_valued
 
 Potential = Callable[[Any], Any]
 

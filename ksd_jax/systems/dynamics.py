@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from ksd_jax import pairwise
+from ksd_jax.core.pytree import Module
+from ksd_jax.core.tracing import Lifted
 from ksd_jax.kernels import Kernel
-from ksd_jax.pytree import Module
-from ksd_jax.tracing import Lifted
 
 _BATCH_FLOATS = 2**22
 

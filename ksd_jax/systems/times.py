@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ksd_jax.pytree import is_concrete
+from ksd_jax.core.pytree import is_concrete
 
 
 def as_times(times: Any) -> Any:

@@ -15,11 +15,11 @@ from jax import Array
 from scipy import optimize
 from scipy.linalg import blas
 
+from ksd_jax.core.pytree import Module
+from ksd_jax.discrepancy.problem import Problem
 from ksd_jax.kernels import IMQ, Kernel, matmul
 from ksd_jax.kernels.factored import coordinate_sums
-from ksd_jax.pytree import Module
-from ksd_jax.tools import geometry
-from ksd_jax.tools.problem import Problem
+from ksd_jax.target import geometry
 
 _ROWS, _ROWS_PER_PICK = 2**13, 16
 _UNROLL = 16

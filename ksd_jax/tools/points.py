@@ -8,17 +8,17 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver
-from ksd_jax.inputs import Layout, as_cloud, as_count, as_key, as_point
+from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_key, as_point
+from ksd_jax.core.pytree import Module, PyTree, select
+from ksd_jax.discrepancy.problem import Problem, read
+from ksd_jax.discrepancy.stein import SteinPairs, explain_non_finite
 from ksd_jax.kernels import Kernel, KernelLike, matmul
-from ksd_jax.pytree import Module, PyTree, select
+from ksd_jax.runs.driver import Driver
 from ksd_jax.sampling import sample
-from ksd_jax.sampling.bounds import Bounds
-from ksd_jax.stein import SteinPairs, explain_non_finite
-from ksd_jax.target import LogDensity, Target
-from ksd_jax.tools import geometry, support
+from ksd_jax.target import geometry, support
+from ksd_jax.target.bounds import Bounds
+from ksd_jax.target.density import LogDensity, Target
 from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
-from ksd_jax.tools.problem import Problem, read
 
 _CANDIDATES, _FINALISTS, _REFINEMENTS = 256, 4, 16
 _TILE_FLOATS, _LEAST_ROOM = 2**19, 64

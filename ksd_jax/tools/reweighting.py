@@ -10,14 +10,15 @@ from jax import Array
 from scipy import linalg
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver, require_memory
-from ksd_jax.inputs import check_positive
+from ksd_jax.core.inputs import check_positive
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.discrepancy.problem import Problem, pose, read
+from ksd_jax.discrepancy.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.kernels import Kernel, KernelLike
-from ksd_jax.pytree import PyTree
-from ksd_jax.stein import Scored, SteinPairs, explain_non_finite
-from ksd_jax.target import LogDensity
-from ksd_jax.tools import geometry, simplex
-from ksd_jax.tools.problem import Problem, pose, read
+from ksd_jax.runs.driver import Driver, require_memory
+from ksd_jax.target import geometry
+from ksd_jax.target.density import LogDensity
+from ksd_jax.tools import simplex
 
 _RANK = 256
 _STORED_ROWS = 4096  # a matrix up to this size, 128 MiB, is kept and not recomputed

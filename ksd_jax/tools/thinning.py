@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.driver import Driver
-from ksd_jax.inputs import as_count
+from ksd_jax.core.inputs import as_count
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.discrepancy.problem import Problem, pose, read
+from ksd_jax.discrepancy.stein import explain_non_finite, stein_aligned
 from ksd_jax.kernels import Kernel, KernelLike
-from ksd_jax.pytree import PyTree
-from ksd_jax.stein import explain_non_finite, stein_aligned
-from ksd_jax.target import LogDensity, Target
-from ksd_jax.tools import geometry
+from ksd_jax.runs.driver import Driver
+from ksd_jax.target import geometry
+from ksd_jax.target.density import LogDensity, Target
 from ksd_jax.tools.moments import Moments, Sample, debias, greedy_kernel, match_moments
-from ksd_jax.tools.problem import Problem, pose, read
 
 _LANE = 256
 _LAPLACIAN_ROWS = 256

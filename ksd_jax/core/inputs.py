@@ -1,0 +1,187 @@
+"""Input as people pass it, checked and turned into flat float arrays."""
+
+import itertools
+import math
+import numbers
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ksd_jax.core import devices
+from ksd_jax.core.pytree import PyTree, is_concrete
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """How one of the user's points maps to a flat vector."""
+
+    structure: jax.tree_util.PyTreeDef
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each flat coordinate, such as `beta[2]` or `prior.scale`."""
+        paths = jax.tree.leaves_with_path(self.structure.unflatten(range(len(self.shapes))))
+        stems = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+        return [
+            (f"x.{stem}" if stem[:1].isdigit() else stem or "x") + (str(list(index)) if index else "")
+            for stem, shape in zip(stems, self.shapes, strict=True)
+            for index in np.ndindex(shape)
+        ]
+
+    def flatten(self, particles: PyTree) -> jax.Array:
+        """The (N, d) array of particles that have this layout."""
+        return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(particles)], axis=1)
+
+    def unflatten(self, flat: Any) -> PyTree:
+        """Restore the structure from the last axis of a NumPy or JAX array, keeping the other axes."""
+        edges = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+        return self.structure.unflatten(
+            flat[..., start:stop].reshape((*flat.shape[:-1], *shape))
+            for (start, stop), shape in zip(edges, self.shapes, strict=True)
+        )
+
+
+def is_literal_array(node: Any) -> bool:
+    """Whether `node` is a list of numbers, or of such lists: an array typed by hand."""
+
+    def numbers_only(item: Any) -> bool:
+        if type(item) in (list, tuple):
+            return all(map(numbers_only, item))
+        return isinstance(item, numbers.Number) or getattr(item, "shape", None) == ()
+
+    return isinstance(node, list) and numbers_only(node)
+
+
+def _as_array(leaf: Any, name: str) -> Any:
+    try:
+        array = (
+            devices.gathered(leaf) if isinstance(leaf, jax.Array) else (np if is_concrete(leaf) else jnp).asarray(leaf)
+        )
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths.") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must hold real numbers, got {type(leaf).__name__} of dtype {array.dtype}.")
+    return array
+
+
+def _flatten(tree: PyTree, name: str, batched: bool) -> tuple[Any, Layout]:
+    """Flatten to (N, d) or (d,). Host arrays stay on the host, so that nothing is compiled for them."""
+    nodes, structure = jax.tree.flatten(tree, is_leaf=is_literal_array)
+    leaves = [_as_array(node, name) for node in nodes]
+    if not any(leaf.size for leaf in leaves):
+        raise ValueError(f"{name} is empty.")
+    if batched and (any(leaf.ndim == 0 for leaf in leaves) or len({len(leaf) for leaf in leaves}) > 1):
+        shapes = [leaf.shape for leaf in leaves]
+        raise ValueError(f"Every array in {name} needs the same leading axis of length N; shapes are {shapes}.")
+    layout = Layout(structure, tuple(leaf.shape[batched:] for leaf in leaves))
+
+    floats = [leaf.dtype for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    dtype = jax.dtypes.canonicalize_dtype(np.float32 if floats and max(f.itemsize for f in floats) < 8 else float)
+    backend = np if is_concrete(leaves) and len(leaves) > 1 else jnp
+    columns = [leaf.reshape(*leaf.shape[:batched], -1).astype(dtype) for leaf in leaves if leaf.size]
+    flat = columns[0] if len(columns) == 1 else backend.concatenate(columns, axis=-1)
+    if is_concrete(flat) and not np.isfinite(values := np.asarray(flat)).all():
+        *row, column = np.argwhere(~np.isfinite(values))[0]
+        where = f"row {row[0]}, {layout.names[column]}" if batched else layout.names[column]
+        raise ValueError(f"{name} must be finite, but holds {values[*row, column]} at {where}.")
+    return flat, layout
+
+
+def as_point(position: PyTree, name: str = "position") -> tuple[jax.Array, Layout]:
+    """Flatten one point to shape (d,)."""
+    flat, layout = _flatten(position, name, batched=False)
+    return jax.device_put(flat), layout
+
+
+def as_cloud(particles: PyTree, name: str = "particles") -> tuple[jax.Array, Layout]:
+    """Flatten points with a leading axis to shape (N, d). A 1-D array is N scalar points."""
+    if type(particles) is tuple and is_literal_array(list(particles)):
+        particles = list(particles)
+    if isinstance(particles, list) and not is_literal_array(particles):
+        shapes = {getattr(item, "shape", None) for item in particles}
+        if len(shapes) == 1 and None not in shapes:
+            raise ValueError(
+                f"{name} is a list of equal arrays, which is ambiguous. Pass np.stack({name}) if each array "
+                f"is one point, or tuple({name}) if each is one parameter of all the points."
+            )
+    flat, layout = _flatten(particles, name, batched=True)
+    return jax.device_put(flat), layout
+
+
+def as_weights(weights: Any, points: jax.Array) -> jax.Array:
+    """One weight for each point, summing to one. `None` means equal weights."""
+    count = len(points)
+    if weights is None:
+        return jax.device_put(np.full(count, 1 / count, points.dtype))
+    weights = _as_array(weights, "weights").astype(points.dtype)
+    if weights.shape != (count,):
+        raise ValueError(f"weights must have shape ({count},), one for each point; got {weights.shape}.")
+    if is_concrete(weights):
+        weights = np.asarray(weights)
+        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.sum() > 0):
+            raise ValueError("weights must be finite, non-negative and not all zero. Exponentiate log-weights.")
+    return jax.device_put(weights / weights.sum())
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed key, from a typed or a raw one."""
+    if hasattr(key, "dtype") and key.shape == (2,) and key.dtype == np.uint32:
+        return jax.random.wrap_key_data(key)
+    if hasattr(key, "dtype") and key.shape == () and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}.")
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """A whole number of at least `minimum`. `1e3` counts as one."""
+    try:
+        count = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a whole number, got {value!r}.") from error
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {count}.")
+    return count
+
+
+def check_positive(value: Any, name: str) -> None:
+    """Require a positive finite scalar. A tracer has no value yet, so only its shape is checked."""
+    array = _as_array(value, name)
+    if array.shape != ():
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}.")
+    if is_concrete(array) and not 0 < float(array) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}.")
+
+
+def flatten_on_host(particles: PyTree) -> tuple[np.ndarray, Layout]:
+    """Particles that are known to be well formed, as an (N, d) float64 NumPy array."""
+    leaves, structure = jax.tree.flatten(particles)
+    columns = [np.asarray(leaf, np.float64).reshape(len(leaf), -1) for leaf in leaves]
+    return np.hstack(columns), Layout(structure, tuple(leaf.shape[1:] for leaf in leaves))
+
+
+def as_start(particles: PyTree) -> tuple[jax.Array, Layout]:
+    """`as_cloud` for a run driven from the host. Repeated rows are nudged apart by a fixed pattern.
+
+    They would otherwise feel equal forces for ever, and count as one particle.
+    """
+    points, layout = as_cloud(particles)
+    if not is_concrete(points):
+        raise TypeError("This function runs a loop on the host. Under jit or vmap, use its pure `init` and `step`.")
+    values = np.array(points)
+    repeated = np.setdiff1d(np.arange(len(values)), np.unique(values, axis=0, return_index=True)[1])
+    if repeated.size == 0:
+        return points, layout
+    spread = np.std(values - values[0], axis=0)
+    size = np.maximum(1e-3 * np.where(spread > 0, spread, 1), 16 * np.spacing(np.abs(values[repeated])))
+    values[repeated] += size * np.random.default_rng(0).standard_normal(size.shape)
+    return jax.device_put(values), layout

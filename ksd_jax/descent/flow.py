@@ -1,0 +1,212 @@
+"""Particles that follow a gradient: the pure step that every descent shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ksd_jax import kernels
+from ksd_jax.core.inputs import Layout, as_cloud
+from ksd_jax.core.pytree import Module, PyTree, select, static
+from ksd_jax.core.tracing import Lifted, lift
+from ksd_jax.descent import lbfgs
+from ksd_jax.descent.lbfgs import Iterate
+from ksd_jax.kernels import Kernel
+from ksd_jax.runs.result import Status
+
+_BANDWIDTH_DRIFT = 1.25  # the factor by which a cloud may grow or shrink before the default kernel follows
+_PATIENCE = 10  # consecutive steps without progress that end a run
+_MEASURABLE = 100  # the least decrease that is progress, in units of the loss's last place
+
+
+class Objective(Module):
+    """What a flow lowers. A method of descent is a subclass, and nothing more."""
+
+    def loss(self, points: Array, kernel: Kernel, score_scale: Array) -> Array:
+        """A squared discrepancy of the (N, d) points."""
+        raise NotImplementedError
+
+    def loss_and_gradient(self, points: Array, kernel: Kernel, score_scale: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(self.loss)(points, kernel, score_scale)
+
+    def default_kernel(self, length_scale: Array) -> Kernel:
+        return kernels.Matched(kernels.IMQ(length_scale).terms())
+
+    def explain_non_finite(self, points: Array) -> Exception:
+        """Why the loss or its gradient is not finite at the start."""
+        raise NotImplementedError
+
+
+class State(Module):
+    """What one step hands to the next. `status` holds a `Status` as an integer."""
+
+    iterate: Iterate
+    optimizer_state: Any
+    length_scale: Array  # of the default kernel
+    stage: Array  # the index into the annealing schedule
+    restart: Array  # whether the loss and gradient are still to be evaluated
+    idle: Array  # consecutive steps without progress
+    steps: Array
+    status: Array
+    layout: Layout = static()
+
+    @property
+    def particles(self) -> PyTree:
+        return self.layout.unflatten(self.iterate.points)
+
+    @property
+    def loss(self) -> Array:
+        return self.iterate.loss
+
+
+class Info(NamedTuple):
+    """Diagnostics of one step."""
+
+    loss: Array
+    gradient_norm: Array
+    status: Array
+
+
+class Algorithm(NamedTuple):
+    """`init(particles) -> state` and `step(key, state) -> (state, info)`, both pure. The key is unused."""
+
+    init: Callable[..., State]
+    step: Callable[[Any, State], tuple[State, Info]]
+
+
+class Flow(Module):
+    """An objective with its kernel, optimiser and stopping rule, as one pytree. Build it by `make_flow`."""
+
+    objective: Objective
+    kernel: Kernel | None
+    optimizer: tuple[Lifted, Lifted] | None  # an Optax optimiser's init and update; None is L-BFGS
+    score_scales: Array
+    steps_per_stage: Array
+    tolerance: Array
+
+    def kernel_at(self, length_scale: Array) -> Kernel:
+        return self.objective.default_kernel(length_scale) if self.kernel is None else self.kernel
+
+    def start(self, points: Array, layout: Layout) -> State:
+        """The state before step 0, which evaluates the loss and moves nothing."""
+        iterate = Iterate(points, jnp.full((), jnp.inf, points.dtype), jnp.zeros_like(points))
+        memory = lbfgs.init(points) if self.optimizer is None else self.optimizer[0](points)
+        zero = jnp.int32(0)
+        return State(iterate, memory, kernels.bandwidth(points), zero, jnp.bool_(True), zero, zero - 1, zero, layout)
+
+    def step(self, state: State) -> State:
+        """Take one step. A finished state stays as it is."""
+        return select(state.status == Status.RUNNING, self.move(state), state)
+
+    def move(self, state: State) -> State:
+        """Take one step from a state that is still running."""
+        old = state.iterate
+        setting = self.kernel_at(state.length_scale), self.score_scales[state.stage]
+        evaluate = lambda points: Iterate(points, *self.objective.loss_and_gradient(points, *setting))
+        if self.optimizer is None:
+            reach = state.length_scale * len(old.points) ** 0.5
+            new, memory, stalled = lbfgs.step(evaluate, old, state.optimizer_state, reach, state.restart)
+            measurable = _MEASURABLE * jnp.finfo(old.loss.dtype).eps
+            slow = ~state.restart & (old.loss - new.loss < jnp.maximum(self.tolerance, measurable) * new.loss)
+            idle = jnp.where(slow, state.idle + 1, 0)
+            converged, stalled = (idle > _PATIENCE) & (self.tolerance >= measurable), stalled | (idle > _PATIENCE)
+        else:
+            moved = self.optimizer[1](old, state.optimizer_state, self.objective, setting)
+            points, memory = select(state.steps < 0, (old.points, state.optimizer_state), moved)
+            new = evaluate(points)
+            rounding = jnp.finfo(points.dtype).eps * jnp.maximum(jnp.abs(points), state.length_scale)
+            idle = jnp.where(jnp.all(jnp.abs(points - old.points) <= rounding), state.idle + 1, 0)
+            converged, stalled = jnp.bool_(False), idle > _PATIENCE
+
+        finite = jnp.isfinite(new.loss) & jnp.all(jnp.isfinite(new.gradient) & jnp.isfinite(new.points))
+        length_scale = kernels.bandwidth(new.points)
+        # The first-order relative change of the loss if each particle moved by a length scale: free of all units.
+        change = jnp.linalg.norm(new.gradient * length_scale / jnp.abs(new.loss)) * len(new.points) ** 0.5
+        converged |= change < self.tolerance
+        steps = state.steps + 1
+
+        drifted = jnp.abs(jnp.log(length_scale / state.length_scale)) > np.log(_BANDWIDTH_DRIFT)
+        drifted &= self.kernel is None
+        settled = (converged | stalled) & ~drifted
+        out_of_time = steps >= (state.stage + 1) * self.steps_per_stage
+        next_stage = (state.stage < len(self.score_scales) - 1) & (settled | out_of_time)
+        status = jnp.where(settled & ~next_stage, jnp.where(converged, Status.CONVERGED, Status.STALLED), 0)
+        return State(
+            iterate=select(finite, new, old),
+            optimizer_state=memory,
+            length_scale=jnp.where(drifted, length_scale, state.length_scale),
+            stage=state.stage + next_stage,
+            restart=drifted | next_stage,
+            idle=jnp.where(next_stage, 0, idle),
+            steps=jnp.where(finite, steps, state.steps),
+            status=jnp.where(finite, status, Status.NON_FINITE).astype(jnp.int32),
+            layout=state.layout,
+        )
+
+
+def _lift_optimizer(optimizer: Any, flow: Flow, points: Array, layout: Layout) -> tuple[Lifted, Lifted]:
+    """Trace an Optax optimiser, so that two equal ones share an executable. It sees the user's structure."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an Optax optimiser, such as optax.adam(0.1); got {optimizer!r}.")
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def init(points: Array) -> optax.OptState:
+        strongly_typed = lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf))  # or step 1 would compile again
+        return jax.tree.map(strongly_typed, optimizer.init(layout.unflatten(points)))
+
+    def update(old: Iterate, state: optax.OptState, objective: Objective, setting: Any) -> Any:
+        particles, gradient = layout.unflatten(old.points), layout.unflatten(old.gradient)
+        loss = lambda particles: objective.loss(layout.flatten(particles), *setting)
+        updates, new = optimizer.update(gradient, state, particles, value=old.loss, grad=gradient, value_fn=loss)
+        new = jax.tree.map(lambda leaf, like: jnp.asarray(leaf).astype(like.dtype), new, state)
+        return old.points + layout.flatten(updates).astype(old.points.dtype), new
+
+    cloud, scalar = (jax.ShapeDtypeStruct(shape, points.dtype) for shape in (points.shape, ()))
+    setting = jax.eval_shape(flow.kernel_at, scalar), scalar
+    example = Iterate._make((cloud, scalar, cloud)), jax.eval_shape(init, cloud), flow.objective, setting
+    return lift(init, cloud), lift(update, *example)
+
+
+def make_flow(
+    objective: Objective,
+    points: Array,
+    layout: Layout,
+    *,
+    kernel: kernels.KernelLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    score_scales: tuple[float, ...] = (1.0,),
+    steps_per_stage: int = 0,
+    tolerance: float,
+) -> Flow:
+    """Bind users' arguments to the shape and dtype of `points`."""
+    bound = None if kernel is None else kernels.bind(kernel, points)
+    numbers = (
+        np.array(score_scales, points.dtype),
+        np.int32(steps_per_stage),
+        np.array(tolerance, points.dtype),
+    )
+    flow = Flow(objective, bound, None, *jax.device_put(numbers))
+    return flow if optimizer is None else flow.replace(optimizer=_lift_optimizer(optimizer, flow, points, layout))
+
+
+_step = jax.jit(Flow.step)
+start = jax.jit(Flow.start)
+
+
+def as_algorithm(build: Callable[[Array, Layout], Flow]) -> Algorithm:
+    """The pure `init` and `step` of the flow that `build(points, layout)` makes."""
+
+    def init(particles: PyTree, key: Any = None) -> State:
+        points, layout = as_cloud(particles)
+        flow = build(points, layout)
+        return _step(flow, start(flow, points, layout))
+
+    def step(key: Any, state: State) -> tuple[State, Info]:
+        state = _step(build(state.iterate.points, state.layout), state)
+        return state, Info(state.loss, jnp.linalg.norm(state.iterate.gradient), state.status)
+
+    return Algorithm(init, step)

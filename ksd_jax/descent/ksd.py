@@ -1,0 +1,127 @@
+"""KSD Descent. Reference: Korba, Aubin-Frankowski, Majewski and Ablin (2021)."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ksd_jax.core.inputs import Layout, as_count, as_start, check_positive
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.descent import flow, solver
+from ksd_jax.discrepancy.stein import explain_non_finite, ksd, stein_total
+from ksd_jax.kernels import Kernel, KernelLike
+from ksd_jax.runs.result import Result
+from ksd_jax.runs.storage import PathLike
+from ksd_jax.target.density import LogDensity, Target, as_target
+
+
+class SteinLoss(flow.Objective):
+    """The squared KSD of equally weighted points."""
+
+    target: Target
+
+    def loss(self, points: Array, kernel: Kernel, score_scale: Array) -> Array:
+        weights = jnp.full(len(points), 1 / len(points), points.dtype)
+        return stein_total(kernel, points, score_scale * self.target.scores(points), weights)
+
+    def explain_non_finite(self, points: Array) -> Exception:
+        return explain_non_finite(self.target, points)
+
+
+def _score_scales(annealing: float | Sequence[float]) -> tuple[float, ...]:
+    scales = tuple(np.ravel(annealing).tolist())
+    for scale in scales:
+        check_positive(scale, "Each factor in annealing")
+    return scales if scales[-1:] == (1,) else (*scales, 1.0)
+
+
+def _build(log_density: LogDensity, points: Array, layout: Layout, **options: Any) -> flow.Flow:
+    objective = SteinLoss(as_target(log_density, layout, points.dtype))
+    return flow.make_flow(objective, points, layout, **options)
+
+
+def ksd_descent(
+    log_density: LogDensity,
+    *,
+    kernel: KernelLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    annealing: float | Sequence[float] = (),
+    steps_per_stage: int = 500,
+    tolerance: float = 1e-6,
+) -> flow.Algorithm:
+    """The pure `init` and `step` beneath `descend`, for `jit`, `scan` and `vmap`.
+
+    The arguments are those of `descend`; an annealing stage lasts at most `steps_per_stage` steps.
+    Nothing here raises on values: read `state.status`. Once it is set, steps leave the state alone.
+
+    >>> algorithm = ksd_descent(lambda x: -x**2 / 2)
+    >>> start = algorithm.init(jnp.array([-1.0, 0.5, 2.0]))
+    >>> state, info = algorithm.step(None, start)
+    >>> bool(info.loss < start.loss)
+    True
+    """
+    schedule: dict[str, Any] = {"score_scales": _score_scales(annealing), "steps_per_stage": steps_per_stage}
+    return flow.as_algorithm(
+        partial(_build, log_density, kernel=kernel, optimizer=optimizer, tolerance=tolerance, **schedule)
+    )
+
+
+def descend(
+    log_density: LogDensity,
+    particles: PyTree,
+    *,
+    kernel: KernelLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int = 2000,
+    annealing: float | Sequence[float] = (),
+    tolerance: float = 1e-6,
+    trajectory: bool = False,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Result:
+    """Move particles to a local minimum of their squared KSD. A step takes O(N^2 d) time, O(N d) memory.
+
+    This is the plain method: it polishes a good start superbly, and explores poorly. To sample a
+    target from nothing, call `sample`.
+
+    Args:
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant.
+        particles: The start, with a leading axis of length N. Repeated rows are nudged apart.
+        kernel: Used exactly as given. The default is `IMQ` at the particles' `bandwidth`, which is
+            reset whenever the cloud has grown or shrunk by a quarter.
+        optimizer: Any Optax optimiser; the default is L-BFGS. `optax.sgd(gamma / 2)` is Algorithm 1
+            of Chen and Li (2022).
+        max_steps: The most steps to take, shared evenly among the stages of `annealing`.
+        annealing: Factors on the score to solve with first, such as `[0.1]`. A flatter target frees
+            particles that stick between modes. The last stage always uses the score itself.
+        tolerance: The run has converged when ten L-BFGS steps in a row each lower the loss by less than
+            this fraction, or when to first order no move within the cloud's bandwidth would.
+        trajectory: Whether to record the particles after every step.
+        checkpoint: A file to save to as the run goes, and to resume from if it exists.
+        progress: Whether a long run shows a bar.
+
+    Returns:
+        A `Result`. Ctrl-C returns one too, with the status `INTERRUPTED`.
+
+    Raises:
+        SamplingError: If an Optax optimiser diverges.
+
+    >>> result = descend(lambda x: -x**2 / 2, jnp.linspace(0.0, 1.0, 30))
+    >>> round(float(result.particles.std()), 1)
+    1.0
+    """
+    points, layout = as_start(particles)
+    scales = _score_scales(annealing)
+    annealed = len(scales) > 1
+    max_steps = as_count(max_steps, "max_steps", minimum=2 * len(scales) * annealed)
+    schedule: dict[str, Any] = {"score_scales": scales, "steps_per_stage": annealed * max_steps // len(scales)}
+    descent = _build(log_density, points, layout, kernel=kernel, optimizer=optimizer, tolerance=tolerance, **schedule)
+    run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
+    result = solver.solve(descent, points, layout, name="KSD Descent", max_steps=max_steps, **run_options)
+    if np.asarray(result.ksd) == 0:  # either rounding, or a kernel that is not positive, which this refuses
+        ksd(log_density, result.particles, kernel=kernel, chains=False)
+    return result

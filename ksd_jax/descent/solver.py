@@ -1,0 +1,139 @@
+"""Running a flow from the host, in compiled chunks, to a `Result`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.core.inputs import Layout
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.descent.flow import Flow, State, start
+from ksd_jax.runs.driver import Driver, Interrupted, require_memory
+from ksd_jax.runs.result import Result, SamplingError, Status
+
+_WIDEST_FLOAT32 = 1e10  # of a cloud, whose gradient goes as the inverse cube of that
+_CHUNK_STEPS, _CHUNK_FLOATS = 256, 2**22
+
+
+def _take_steps(flow: Flow, state: State, budget: Array, record: bool) -> tuple[State, Array, Array]:
+    """Take up to `budget` steps, and return a buffer each of their losses and, on request, their points."""
+    points, first = state.iterate.points, state.steps
+    capacity = min(_CHUNK_STEPS, max(1, _CHUNK_FLOATS // points.size)) if record else _CHUNK_STEPS
+
+    def running(carry: tuple[State, Array, Array]) -> Array:
+        return (carry[0].status == Status.RUNNING) & (carry[0].steps - first < jnp.minimum(budget, capacity))
+
+    def step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, losses, path = carry
+        index, state = state.steps - first, flow.move(state)
+        return (
+            state,
+            losses.at[index].set(state.loss),
+            path.at[index].set(state.iterate.points) if record else path,
+        )
+
+    path = jnp.zeros((capacity * record, *points.shape), points.dtype)
+    return lax.while_loop(running, step, (state, jnp.zeros(capacity, points.dtype), path))
+
+
+_advance = jax.jit(_take_steps, static_argnames="record")
+# Where XLA still has its older CPU emitters, they compile this loop in half the time, and run it a third slower.
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_advance_briefly = jax.jit(_take_steps, static_argnames="record", compiler_options=_OLDER_EMITTERS)
+
+
+class Run(NamedTuple):
+    """A state, with what has been recorded on the host up to it."""
+
+    state: State
+    losses: np.ndarray
+    path: np.ndarray
+
+
+def drive(
+    flow: Flow,
+    points: Array,
+    layout: Layout,
+    driver: Driver,
+    stage: str,
+    max_steps: int,
+    record: bool = False,
+    brief: bool = False,
+) -> Run:
+    """Step until the flow stops by itself or has taken `max_steps` steps. A `brief` run favours its compilation."""
+    take_steps = _advance_briefly if brief else _advance
+
+    def advance(run: Run, budget: int) -> Run:
+        first = int(run.state.steps)
+        state, losses, path = take_steps(flow, run.state, np.int32(min(budget, max_steps - first)), record)
+        taken = int(state.steps) - first
+        recorded = (np.concatenate([a, np.asarray(b)[:taken]]) for a, b in ((run.losses, losses), (run.path, path)))
+        return Run(state, *recorded)
+
+    run = Run(start(flow, points, layout), np.zeros(0, points.dtype), np.zeros((0, *points.shape), points.dtype))
+    finished = lambda run: int(run.state.status) != Status.RUNNING or int(run.state.steps) >= max_steps
+    return driver.run(stage, advance, run, finished=finished, count=lambda run: len(run.losses), total=max_steps + 1)
+
+
+def _final_loss(flow: Flow, run: Run, record: bool) -> np.ndarray:
+    """The loss as a user would measure it: on the plain score, and at the final particles' own bandwidth."""
+    state = run.state
+    fresh = start(flow, state.iterate.points, state.layout).replace(stage=np.int32(len(flow.score_scales) - 1))
+    return np.asarray(_advance(flow, fresh, np.int32(1), record)[0].loss)
+
+
+def solve(
+    flow: Flow,
+    points: Array,
+    layout: Layout,
+    *,
+    name: str,
+    max_steps: int,
+    trajectory: bool,
+    checkpoint: Any,
+    progress: bool,
+    measure: Callable[[PyTree], Array] | None = None,
+) -> Result:
+    """Run a flow for a user, from the checks before it to the result or the error after it.
+
+    The result's `ksd` is the root of the final loss, or `measure` of the particles.
+    """
+    copies = 60 + 3 * trajectory * (max_steps + 1)
+    remedy = "Use fewer particles" + (", fewer steps or trajectory=False." if trajectory else ".")
+    require_memory(copies * points.nbytes, f"{name} on {len(points):,} particles", remedy)
+    spread = np.ptp(np.asarray(points), axis=0).max()
+    if points.dtype == np.float32 and spread > 0 and not 1 / _WIDEST_FLOAT32 < spread < _WIDEST_FLOAT32:
+        raise ValueError(
+            f"The particles span {spread:.3g}, so their gradients are beyond the range of float32. Change the units "
+            'of the model, or pass float64 particles after jax.config.update("jax_enable_x64", True).'
+        )
+    # Without annealing, max_steps is no part of the problem, so a resumed run may raise it.
+    driver = Driver((name, flow, points, layout, trajectory), checkpoint, progress)
+    try:
+        run = drive(flow, points, layout, driver, name, max_steps, trajectory)
+        status = Status(int(run.state.status) or Status.STEP_LIMIT)
+    except Interrupted as interruption:
+        run, status = interruption.result, Status.INTERRUPTED
+        if len(run.losses) == 0:
+            raise KeyboardInterrupt from None
+    if len(run.losses) == 0:
+        raise flow.objective.explain_non_finite(points)
+    particles = layout.unflatten(np.asarray(run.state.iterate.points))
+    if measure is None or status == Status.NON_FINITE:
+        loss = run.losses[-1] if status == Status.INTERRUPTED else _final_loss(flow, run, trajectory)
+        discrepancy = np.sqrt(np.maximum(loss, 0))
+    else:
+        discrepancy = np.asarray(measure(particles))
+    path = layout.unflatten(run.path) if trajectory else None
+    result = jax.device_put(Result(particles, discrepancy, status, run.losses, path))
+    if status == Status.NON_FINITE:
+        raise SamplingError(
+            f"{name} diverged at step {len(run.losses)}: the loss or its gradient is no longer finite. Lower the "
+            "optimiser's learning rate, and check that particles cannot leave the support of the target. The "
+            "last finite particles are in this error's `result`.",
+            result,
+        )
+    return result

@@ -1,0 +1,167 @@
+"""Stein variational gradient descent. Reference: Liu and Wang (2016)."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from ksd_jax import pairwise
+from ksd_jax.core.inputs import Layout, as_count, as_start
+from ksd_jax.core.pytree import Module, PyTree, Scalar, static
+from ksd_jax.descent import flow, solver
+from ksd_jax.discrepancy.stein import explain_non_finite, ksd
+from ksd_jax.kernels import Gaussian, Kernel, KernelLike, Radial
+from ksd_jax.runs.result import Result
+from ksd_jax.runs.storage import PathLike
+from ksd_jax.target.density import LogDensity, Target, as_target
+
+
+class _Shifted(Module):
+    """k(x_i, y_j + shift_i). The gradient in the shift is the kernel's in its second argument, row by row."""
+
+    kernel: Kernel
+
+    def gram(self, x: tuple[Array, Array], y: tuple[Array, Array], exact: bool = False) -> Array:
+        return jax.vmap(lambda point, shift: jax.vmap(partial(self.kernel.pair, point))(y[0] + shift))(*x)
+
+    def floats_per_pair(self, dim: int) -> int:
+        return dim
+
+    def sharpness(self) -> Scalar | None:
+        return None
+
+
+def _velocity(kernel: Kernel, points: Array, scores: Array) -> Array:
+    """sum_j k(x_j, x_i) s_j + grad_1 k(x_j, x_i), for a kernel that is not a sum."""
+    ones = jnp.ones(len(points), points.dtype)
+    if type(kernel) is Gaussian:  # its gradient is a multiple of it, so one product does everything
+        pull = kernel.sharpness() * (points - jnp.mean(points, axis=0))
+        sums = pairwise.matvec(kernel, points, points, jnp.column_stack([scores - pull, ones]))
+        return sums[:, :-1] + sums[:, -1:] * pull
+    attraction = pairwise.matvec(kernel, points, points, scores)
+    if isinstance(kernel, Radial):
+        return attraction - pairwise.gradient_sums(kernel, points, points, ones)
+    shifted = points, jnp.zeros_like(points)
+    return attraction + pairwise.gradient_sums(_Shifted(kernel), shifted, shifted, ones)[1]
+
+
+def _spread(points: Array) -> Array:
+    spread = jnp.std(points - points[0], axis=0)
+    return jnp.where(spread > 0, spread, 1)
+
+
+class KernelisedKL(flow.Objective):
+    """The KL divergence has no value on particles. Its kernelised gradient has, and the loss is its mean square."""
+
+    target: Target
+    standardize: bool = static()  # whether the kernel sees each coordinate in units of its spread
+
+    def loss(self, points: Array, kernel: Kernel, score_scale: Array) -> Array:
+        return self.loss_and_gradient(points, kernel, score_scale)[0]
+
+    def loss_and_gradient(self, points: Array, kernel: Kernel, score_scale: Array) -> tuple[Array, Array]:
+        scores = score_scale * self.target.scores(points)
+        origin, unit = (points[0], _spread(points)) if self.standardize else (0.0, 1.0)
+        first, *rest = (c * _velocity(term, (points - origin) / unit, scores * unit) for c, term in kernel.terms())
+        velocity = sum(rest, first) / (len(points) * unit)
+        return jnp.sum(velocity**2) / len(points), -velocity
+
+    def default_kernel(self, length_scale: Array) -> Kernel:
+        return Gaussian(self.target.layout.size**0.5)
+
+    def explain_non_finite(self, points: Array) -> Exception:
+        return explain_non_finite(self.target, points)
+
+
+def _resilient_steps() -> optax.GradientTransformation:
+    """Rprop: each coordinate's step grows while its velocity keeps its sign, and halves when it turns.
+
+    `optax.rprop` has first, least and largest steps in fixed units. These come from the particles.
+    """
+
+    def init(particles: PyTree) -> PyTree:
+        sizes = jax.tree.map(lambda x: jnp.broadcast_to(0.02 * _spread(x), x.shape), particles)
+        return sizes, jax.tree.map(jnp.zeros_like, particles)
+
+    def update(gradient: PyTree, state: PyTree, particles: PyTree = None) -> tuple[PyTree, PyTree]:
+        sizes, previous = state
+        turns = jax.tree.map(lambda g, before: jnp.sign(g) * before, gradient, previous)
+        sizes = jax.tree.map(lambda size, t: size * jnp.select([t > 0, t < 0], [1.2, 0.5], 1), sizes, turns)
+        signs = jax.tree.map(lambda g, t: jnp.where(t < 0, 0, jnp.sign(g)), gradient, turns)
+        return jax.tree.map(lambda size, sign: -size * sign, sizes, signs), (sizes, signs)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _build(
+    log_density: LogDensity, points: Array, layout: Layout, kernel: KernelLike | None, optimizer: Any
+) -> flow.Flow:
+    objective = KernelisedKL(as_target(log_density, layout, points.dtype), standardize=kernel is None)
+    optimizer = _resilient_steps() if optimizer is None else optimizer
+    return flow.make_flow(objective, points, layout, kernel=kernel, optimizer=optimizer, tolerance=0.0)
+
+
+def svgd_algorithm(
+    log_density: LogDensity,
+    *,
+    kernel: KernelLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> flow.Algorithm:
+    """The pure `init` and `step` beneath `svgd`, for `jit`, `scan` and `vmap`.
+
+    >>> algorithm = svgd_algorithm(lambda x: -x**2 / 2, optimizer=optax.sgd(0.1))
+    >>> start = algorithm.init(jnp.array([1.0, 1.5, 2.0]))
+    >>> state, info = algorithm.step(None, start)
+    >>> bool(info.loss < start.loss)
+    True
+    """
+    return flow.as_algorithm(partial(_build, log_density, kernel=kernel, optimizer=optimizer))
+
+
+def svgd(
+    log_density: LogDensity,
+    particles: PyTree,
+    *,
+    kernel: KernelLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int = 1000,
+    trajectory: bool = False,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Result:
+    """Move particles down the KL divergence, by Stein variational gradient descent (SVGD).
+
+        velocity(x_i) = mean_j  k(x_j, x_i) s(x_j) + grad_1 k(x_j, x_i)
+
+    A step takes O(N^2 d) time and O(N d) memory, and needs no second derivative of the log-density.
+    SVGD underestimates variances unless N is well above d. To sample a target, call `sample`.
+
+    Args:
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant.
+        particles: The start, with a leading axis of length N. Repeated rows are nudged apart.
+        kernel: Used exactly as given. The default is `Gaussian(sqrt(d))`, on coordinates divided by the
+            particles' current standard deviations.
+        optimizer: An Optax optimiser without a line search. It receives minus the velocity as its
+            gradient, so `optax.sgd(step)` is the published update. The default, Rprop, has no rate to tune.
+        max_steps: The most steps to take.
+        trajectory: Whether to record the particles after every step.
+        checkpoint: A file to save to as the run goes, and to resume from if it exists.
+        progress: Whether a long run shows a bar.
+
+    Returns:
+        A `Result`, whose `history` is the mean squared velocity and whose `ksd` is `ksd` of the particles
+        with this `kernel`.
+
+    >>> result = svgd(lambda x: -x**2 / 2, jnp.linspace(0.0, 1.0, 30))
+    >>> round(float(result.particles.std()), 1)
+    1.0
+    """
+    points, layout = as_start(particles)
+    max_steps = as_count(max_steps, "max_steps", minimum=0)
+    descent = _build(log_density, points, layout, kernel, optimizer)
+    run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
+    measure = partial(ksd, log_density, kernel=kernel, chains=False)
+    return solver.solve(descent, points, layout, name="SVGD", max_steps=max_steps, measure=measure, **run_options)

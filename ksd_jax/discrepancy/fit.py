@@ -1,0 +1,249 @@
+"""A kernel Stein test of goodness of fit, for independent draws and for chains.
+
+The wild bootstrap flips the signs of whole blocks of consecutive draws. That keeps the correlation inside
+a block, and it lets one pass over the pairs reduce the Stein matrix to at most 128 x 128 sums, on which
+the bootstrap costs next to nothing.
+
+References: Chwialkowski, Strathmann and Gretton (2016), A kernel test of goodness of fit; Schrab, Guedj
+and Gretton (2022), KSD aggregated goodness-of-fit test.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import fft
+
+from ksd_jax import kernels, pairwise
+from ksd_jax.core import blas, devices
+from ksd_jax.core.inputs import as_count, as_key, check_positive
+from ksd_jax.core.pytree import Module, PyTree
+from ksd_jax.discrepancy.problem import read
+from ksd_jax.discrepancy.stein import Scored, SteinPairs, explain_non_finite
+from ksd_jax.kernels import Kernel, KernelLike, matmul
+from ksd_jax.runs import storage
+from ksd_jax.runs.driver import Driver, Interrupted
+from ksd_jax.target import geometry, support
+from ksd_jax.target.density import LogDensity
+
+_CELLS = 128
+_FEWEST_BLOCKS = 6  # the fewest whose sign flips can give p < 0.05
+_LONG_CHAIN = 256
+_BURN_IN = 5  # consecutive stray draws that chance does not explain
+_PART_WORK = 2**31
+_FLIPS_AT_ONCE = 4096
+_LENGTH_SCALES = (1 / 10, 1 / 3, 1.0)  # times the typical distance between two draws of the target
+_BLOCK, _GAP = 2.0, 0.4
+
+
+@storage.storable
+class FitTest(Module):
+    """The outcome of `goodness_of_fit`.
+
+    Attributes:
+        p_value: At least 1 / (num_bootstraps + 1). A small value says the draws are not from the target.
+        statistic: The largest of `statistics`.
+        statistics: For each kernel, the estimate of the squared KSD over its standard error under the null.
+        correlation_time: How many consecutive draws are worth one independent draw.
+        num_blocks: How many blocks had their signs flipped. With few, the test has little power.
+    """
+
+    p_value: float
+    statistic: float
+    statistics: np.ndarray
+    correlation_time: float
+    num_blocks: int
+
+
+def _correlation_time(series: np.ndarray) -> float:
+    """The longest integrated autocorrelation time of (chain, draw, column), by Geyer's positive sequence."""
+    length = series.shape[1]
+    # Long chains may each keep to their own mode. A short chain's own mean would absorb its correlation.
+    together = 1 if length >= _LONG_CHAIN else (0, 1)
+    series = series - (series[:, :1] if length >= _LONG_CHAIN else series[:1, :1])
+    centred = np.ascontiguousarray(np.moveaxis(series - series.mean(axis=together, keepdims=True), 2, 0))
+    size = fft.next_fast_len(2 * length, real=True)
+    covariance = fft.irfft(np.mean(np.abs(fft.rfft(centred, size)) ** 2, axis=1), size)[:, : length // 2 * 2]
+    covariance = covariance[covariance[:, :1].any(axis=1)]
+    if covariance.size == 0:
+        return 1.0
+    paired = (covariance[:, ::2] + covariance[:, 1::2]) / covariance[:, :1]
+    # Ending the sum where it sinks into noise keeps the maximum over many columns from chasing that noise.
+    clear = paired > np.where(np.arange(paired.shape[1]) > 0, 2 / math.sqrt(len(series) * length), 0)
+    return max(1.0, float(np.max(2 * np.sum(paired * np.logical_and.accumulate(clear, axis=1), axis=1) - 1)))
+
+
+def _blocks(count: int, cell: int, time: float) -> np.ndarray:
+    """The block of each cell, or -1 in the gaps that keep neighbouring blocks nearly independent."""
+    cells, memory = -(-count // cell), (time - 1 / time) / cell
+    blocks = min(cells, max(_FEWEST_BLOCKS, int(cells / max(1, _BLOCK * memory))))
+    block = np.arange(cells) * blocks // cells
+    gap = min(round(_GAP * memory), cells // blocks // 2)
+    return np.where((block == 0) | (np.arange(cells) - np.searchsorted(block, block) >= gap), block, -1)
+
+
+@partial(jax.jit, static_argnames="cell")
+def _cell_sums(kernel: Kernel, scored: Scored, start: Array, stop: Array, cell: int) -> Array:
+    """The Stein matrix summed over squares of `cell` consecutive rows and columns, from some of its tiles.
+
+    The tiles lie on wrapped diagonals, of which `start` and `stop` are fractions. Only the symmetric part is right.
+    """
+    pairs, count, shares = SteinPairs(kernel), len(scored[0]), devices.count()
+
+    def compute(exact: bool, share: Array, pairs: SteinPairs, scored: Scored, start: Array, stop: Array) -> Array:
+        tiles = pairwise.split(scored, pairwise.tile_limit(pairs, scored, exact))
+        number, rows = tiles[0].shape[:2]
+        side, steps = min(_CELLS, (rows - 1) // cell + 2), number * (number + 1) // 2
+        first, last = (jnp.minimum(jnp.floor(end * steps).astype(jnp.int32), steps) for end in (start, stop))
+
+        def members(tile: Array) -> Array:
+            index = tile * rows + jnp.arange(rows)
+            return (index // cell == tile * rows // cell + jnp.arange(side)[:, None]) & (index < count)
+
+        def add(turn: Array, sums: Array) -> Array:
+            index = first + turn * shares + share
+            i, j = (tile.astype(jnp.int32) for tile in pairwise.nth_pair(index, number))
+            gram = pairs.gram((tiles[0][i], tiles[1][i]), (tiles[0][j], tiles[1][j]), exact)
+            block = matmul(members(i).astype(gram.dtype), matmul(gram, members(j).T.astype(gram.dtype)))
+            corner, factor = (i * rows // cell, j * rows // cell), jnp.where(i == j, 1, 2) * (index < last)
+            return lax.dynamic_update_slice(sums, lax.dynamic_slice(sums, corner, block.shape) + factor * block, corner)
+
+        sums = jnp.zeros((_CELLS + side,) * 2, scored[0].dtype)
+        return lax.fori_loop(0, -((first - last) // shares), add, sums)[:_CELLS, :_CELLS]
+
+    return pairwise.guarded(
+        pairs, scored, lambda exact: devices.add_shares(partial(compute, exact), pairs, scored, start, stop)
+    )
+
+
+def _sweep(family: list[Kernel], scored: Scored, cell: int, progress: bool) -> np.ndarray:
+    """The cell sums of each kernel, in parts short enough for Ctrl-C."""
+    count, dim = scored[0].shape
+    parts = -(-(count**2) * (dim + 30) // _PART_WORK)
+
+    def advance(state: tuple[np.ndarray, int], budget: int) -> tuple[np.ndarray, int]:
+        ends = state[1], min(state[1] + budget, parts)
+        start, stop = (np.float32(end / parts if end < parts else 2) for end in ends)
+        sums = [_cell_sums(kernel, scored, start, stop, cell) for kernel in family]
+        return state[0] + np.asarray(sums), ends[1]
+
+    start, done = (np.zeros((len(family), _CELLS, _CELLS)), 0), operator.itemgetter(1)
+    try:
+        sums, _ = Driver(None, progress=progress).run(
+            "Test of fit", advance, start, count=done, total=parts, unit="part"
+        )
+    except Interrupted:
+        raise KeyboardInterrupt from None  # part of a sum is of no use
+    return (sums + sums.mT) / 2
+
+
+def _bootstrap(sums: np.ndarray, blocks: np.ndarray, reach: int, key: Array, flips: int) -> tuple[np.ndarray, int]:
+    """The statistic of each kernel, and how many sign flips give a largest statistic at least as large."""
+    cells, index = np.flatnonzero(blocks >= 0), np.arange(blocks.max() + 1)
+    if len(index) < len(blocks):
+        firsts = np.searchsorted(blocks[cells], index)
+        sums = np.add.reduceat(np.add.reduceat(sums[:, cells][:, :, cells], firsts, axis=1), firsts, axis=2)
+    matrices = sums[:, : len(index), : len(index)] * (np.abs(index[:, None] - index) > reach)
+    matrices /= np.maximum(np.max(np.abs(matrices), axis=(1, 2), keepdims=True), np.finfo(float).tiny)
+    matrices /= np.sqrt(2 * np.maximum(np.sum(matrices**2, axis=(1, 2), keepdims=True), 1))
+    observed, matrices = matrices.sum(axis=(1, 2)), matrices.astype(np.float32)
+    random, exceeding = np.random.default_rng(np.asarray(jax.random.key_data(key))), 0
+    for done in range(0, flips, _FLIPS_AT_ONCE):
+        bits = random.integers(2, size=(min(_FLIPS_AT_ONCE, flips - done), len(index)), dtype=bool)
+        signs = 2 * bits.astype(np.float32) - 1
+        flipped = np.einsum("kbi,bi->kb", signs @ matrices, signs)
+        exceeding += int(np.sum(flipped.max(axis=0) >= observed.max() - 1e-4))  # a tie counts, despite rounding
+    return observed, exceeding
+
+
+def _refuse_burn_in(points: np.ndarray, scores: np.ndarray, length: int) -> None:
+    """A stretch of burn-in outweighs all other blocks, and no flip of its one sign can expose it."""
+    stray = ~geometry.is_typical(points, scores).reshape(-1, length)
+    if length > 2 * _BURN_IN and stray[:, :_BURN_IN].all(axis=1).any() and not stray[:, -_BURN_IN:].any():
+        raise ValueError(
+            f"The draws start with about {stray.sum(axis=1).max()} of burn-in, far from the target's mass, which "
+            "leaves the test no power. Remove them first."
+        )
+
+
+@blas.single_threaded()
+def goodness_of_fit(
+    log_density: LogDensity | PyTree,
+    samples: PyTree,
+    *,
+    key: Array,
+    kernel: KernelLike | Sequence[KernelLike] | None = None,
+    correlation_time: float | None = None,
+    num_bootstraps: int = 999,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    chains: bool | None = None,
+    progress: bool = True,
+) -> FitTest:
+    """Test whether the draws come from the target. They may be independent, or chains in their own order.
+
+    The statistic is the largest, over the kernels, of a standardised U-statistic for the squared KSD.
+    It takes O(N^2 d) time and O(N d) memory. Like every Stein method, it cannot see wrong weights on
+    separated modes. It is no test of optimised particles, which fit better than chance.
+
+    Args:
+        log_density: Maps one point to a scalar, up to a constant. Or the precomputed scores, in the
+            structure and shapes of `samples`.
+        samples: An array or pytree with a leading axis of length N, or with the axes (chain, draw).
+        key: Seeds the bootstrap.
+        kernel: One kernel, or a list to aggregate over, used exactly as given. The default is `IMQ` at
+            three length scales on the whitened draws.
+        correlation_time: The integrated autocorrelation time, which is 1 for independent draws. By
+            default it is estimated.
+        num_bootstraps: How many sign flips to compare with.
+        bounds: `(lower, upper)`, as in `sample`. They are needed unless the density vanishes at the edge
+            of its support. The kernel then sees the unbounded coordinates.
+        chains: Whether the arrays start with the axes (chain, draw). By default the shapes and the
+            log-density decide, and an ambiguous case is an error.
+        progress: Whether a long run shows a bar.
+
+    >>> draws = jax.random.normal(jax.random.key(0), (500,))
+    >>> goodness_of_fit(lambda x: -(x - 0.5) ** 2 / 2, draws, key=jax.random.key(1)).p_value
+    0.001
+    """
+    key, num_bootstraps = as_key(key), as_count(num_bootstraps, "num_bootstraps")
+    draws, scores = read(log_density, samples, chains, bounds)
+    points = np.asarray(draws.points)
+    count, dim = points.shape
+    if count < 2:
+        raise ValueError("goodness_of_fit needs at least two draws. One point of dimension d has the shape (1, d).")
+    if correlation_time is None:
+        x = points.astype(np.float64) - points[0]
+        series = np.hstack([x, scores, np.abs(x - x.mean(axis=0))])
+        correlation_time = _correlation_time(series.reshape(-1, draws.shape[-1], 3 * dim))
+        if correlation_time > max(count / 4, 8):
+            raise ValueError(
+                f"The {count} draws are worth about {count / correlation_time:.0f} independent ones, too few for a "
+                "test. Run the chain for longer. If the draws are independent but sorted, shuffle them."
+            )
+    check_positive(correlation_time, "correlation_time")
+    time = max(1.0, float(correlation_time))
+    if kernel is None:
+        support.check_edges(draws, scores)
+        frame = geometry.whiten(points.astype(np.float64), scores.astype(np.float64), count < 10 * dim * time)
+        points, scores = frame.points(points), frame.scores(scores)
+        kernel = [kernels.IMQ(scale * math.sqrt(2 * dim)) for scale in _LENGTH_SCALES]
+    family = list(kernel) if isinstance(kernel, Sequence) else [kernel]
+    if not family:
+        raise ValueError("kernel is an empty list. Pass at least one kernel, or None.")
+
+    cell, scored = -(-count // _CELLS), jax.device_put((points, scores))
+    sums = _sweep([kernels.bind(member, draws.points) for member in family], scored, cell, progress)
+    if not np.isfinite(sums).all():
+        raise explain_non_finite(draws.target, draws.points, draws.name)
+    blocks = _blocks(count, cell, time)
+    reach = int(time > 1 and count >= _FEWEST_BLOCKS)  # neighbouring blocks would bias the statistic
+    statistics, exceeding = _bootstrap(sums, blocks, reach, key, num_bootstraps)
+    p_value = (1 + exceeding) / (1 + num_bootstraps)
+    if p_value > 0.05:
+        _refuse_burn_in(points, scores, draws.shape[-1])
+    return FitTest(p_value, float(statistics.max()), statistics, time, int(blocks.max()) + 1)

@@ -1,0 +1,255 @@
+"""The Stein kernel and the kernel Stein discrepancy (KSD)."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ksd_jax import kernels, pairwise
+from ksd_jax.core.inputs import Layout, as_point
+from ksd_jax.core.pytree import Module, PyTree, Scalar, is_concrete, static
+from ksd_jax.kernels import Kernel, KernelLike, Linear, Radial, Sum, matmul
+from ksd_jax.kernels.factored import Factored, Stein, coordinate_sums
+from ksd_jax.target.density import LogDensity, Target, as_target
+from ksd_jax.target.draws import GivenScores, as_draws
+
+Scored = tuple[Array, Array]  # points and their scores, each (N, d)
+
+
+class SteinPairs(Module):
+    """The Stein kernel as a pair function of `(points, scores)`, for the pairwise engine."""
+
+    kernel: Kernel
+
+    def gram(self, x: Scored, y: Scored, exact: bool = False) -> Array:
+        return self.kernel.stein_gram(*x, *y, exact)
+
+    def factored(self, dim: int) -> Factored | None:
+        return self.kernel.factored(dim, stein=True)
+
+    def floats_per_pair(self, dim: int) -> int:
+        return self.kernel.floats_per_pair(dim)
+
+    def sharpness(self) -> Scalar | None:
+        return self.kernel.sharpness()
+
+
+def stein_total(kernel: Kernel, points: Array, scores: Array, weights: Array, tile_size: int | None = None) -> Array:
+    """sum_ij w_i w_j k_pi(x_i, x_j) from given scores. The weights need not sum to one."""
+    linear = [coefficient for coefficient, term in kernel.terms() if isinstance(term, Linear)]
+    others = tuple(part for part in kernel.terms() if not isinstance(part[1], Linear))
+    value = jnp.zeros((), points.dtype)
+    if others:
+        pairs = SteinPairs(Sum(others) if linear else kernel)
+        value += pairwise.total(pairs, (points, scores), weights, tile_size=tile_size)
+    if linear:
+        weighted = weights[:, None] * scores
+        moments = matmul(points.T, weighted) + jnp.sum(weights) * jnp.eye(points.shape[1], dtype=points.dtype)
+        value += sum(linear) * (jnp.sum(jnp.sum(weighted, axis=0) ** 2) + jnp.sum(moments**2))
+    return value
+
+
+def stein_aligned(kernel: Kernel, x: Scored, y: Scored) -> Array:
+    """k_pi(x_i, y_i) for each i, on transposed arrays: (d, N), or (d, 1) in y for one column of the matrix."""
+    dim = len(x[0])
+
+    def summands(x: Array, s: Array, y: Array, t: Array) -> list[Array]:
+        return [(x - y) ** 2, s * t, (s - t) * (x - y), x * y, x * s + y * t]
+
+    squared, a, b, inner, alone = coordinate_sums(summands, *x, *y, unroll=64)
+
+    def evaluate(term: Kernel) -> Array:
+        if isinstance(term, Radial):
+            return term.stein_profile(squared * term.sharpness(), a, b, dim)
+        if isinstance(form := term.factored(dim, stein=True), Stein):  # a function of the distance
+            return form.combine((squared * form.sharpness, a, b))
+        if isinstance(term, Linear):
+            return a * (1 + inner) + alone + dim
+        rows = tuple(array.T for array in jnp.broadcast_arrays(*x, *y))
+        limit = max(1, 2**20 // term.floats_per_pair(dim))
+        return pairwise.map_rows(lambda rows: jax.vmap(term.stein_pair)(*rows), rows, limit)
+
+    first, *rest = (coefficient * evaluate(term) for coefficient, term in kernel.terms())
+    return sum(rest, first)
+
+
+class SteinKernel(Kernel):
+    """k_pi(x, y), as built by `stein_kernel`."""
+
+    log_density: LogDensity = static()
+    kernel: Kernel
+
+    def __call__(self, x: PyTree, y: PyTree) -> Array:
+        flat, layout = as_point(x, "x")
+        return self._bound(layout, flat.dtype)(x, y)
+
+    def pair(self, x: Array, y: Array) -> Array:
+        return self(x, y)
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return self._bound(Layout(jax.tree.structure(0), (point.shape,)), point.dtype)
+
+    def _bound(self, layout: Layout, dtype: np.dtype) -> Kernel:
+        kernel = self.kernel.bind(jax.ShapeDtypeStruct((layout.size,), dtype))
+        return BoundSteinKernel(as_target(self.log_density, layout, dtype), kernel)
+
+
+class BoundSteinKernel(Kernel):
+    """A `SteinKernel` whose log-density has been traced."""
+
+    target: Target
+    kernel: Kernel
+
+    def pair(self, x: Array, y: Array) -> Array:
+        score_x, score_y = self.target.scores(jnp.stack([x, y]))
+        return self.kernel.stein_pair(x, score_x, y, score_y)
+
+    def gram(self, x: Array, y: Array, exact: bool = False) -> Array:
+        return self.kernel.stein_gram(x, self.target.scores(x), y, self.target.scores(y), exact)
+
+    def floats_per_pair(self, dim: int) -> int:
+        return self.kernel.floats_per_pair(dim)
+
+    def sharpness(self) -> Scalar | None:
+        return self.kernel.sharpness()
+
+    def bind(self, point: jax.ShapeDtypeStruct) -> Kernel:
+        return self
+
+
+def stein_kernel(log_density: LogDensity, kernel: KernelLike) -> Kernel:
+    """The Stein kernel of a target, itself a kernel. It integrates to zero against the target.
+
+        k_pi(x, y) = s(x).s(y) k + s(x).grad_y k + s(y).grad_x k + trace(grad_x grad_y k)
+
+    where s is the score, the gradient of `log_density`.
+
+    >>> k_pi = stein_kernel(lambda x: -x**2 / 2, kernels.Gaussian(1.0))
+    >>> float(k_pi(2.0, 2.0))
+    5.0
+    """
+    return SteinKernel(log_density, kernels.as_kernel(kernel))
+
+
+@partial(jax.jit, static_argnames=("statistic", "root", "tile_size"))
+def _discrepancy(
+    target: Target | GivenScores,
+    kernel: Kernel | None,
+    points: Array,
+    weights: Array,
+    *,
+    statistic: str,
+    root: bool,
+    tile_size: int | None,
+) -> Array:
+    scores, unit = target.scores(points), jnp.ones((), points.dtype)
+    if kernel is None:  # in units of the bandwidth the kernel is a constant, which keeps gradients on the fast path
+        unit, origin = kernels.bandwidth(points, weights), lax.stop_gradient(points[jnp.argmax(weights)])
+        kernel, points, scores = kernels.IMQ(1.0), (points - origin) / unit, scores * unit
+    value = stein_total(kernel, points, scores, weights, tile_size)
+    if statistic == "u":
+        own = jnp.sum(weights**2 * pairwise.diagonal(SteinPairs(kernel), (points, scores)))
+        value = (value - own) / (1 - jnp.sum(weights**2))
+    return safe_sqrt(value) / unit if root else value / unit**2
+
+
+def safe_sqrt(value: Array) -> Array:
+    """The root of a sum of squares that rounding may have pushed to zero or below. NaN stays NaN."""
+    return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
+
+
+def explain_non_finite(target: Target | GivenScores, points: Array, name: str = "particles") -> ValueError:
+    """Find out why a Stein sum over finite points is not finite."""
+    target.check(points, name)
+    return ValueError(
+        f"The KSD of {name} is not finite, though their scores are. Either the kernel is not smooth where two "
+        f"points coincide, or the scores overflow {points.dtype} when squared: start nearer to the target's "
+        "mass, or call `sample`."
+    )
+
+
+def _check_definite(target: Target | GivenScores, kernel: Kernel, points: Array, weights: Array) -> None:
+    """Refuse a sum that is further below zero than rounding can take it."""
+    scores = target.scores(points)
+    size = weights @ jnp.abs(pairwise.diagonal(SteinPairs(kernel), (points, scores)))
+    if (value := stein_total(kernel, points, scores, weights)) < -100 * jnp.finfo(points.dtype).eps * size:
+        raise ValueError(
+            f"The kernel is not positive semi-definite: it gives a squared KSD of {value:.3g}. Check its sign."
+        )
+
+
+def _measure(
+    log_density: LogDensity | PyTree,
+    particles: PyTree,
+    kernel: KernelLike | None,
+    weights: ArrayLike | None,
+    chains: bool | None,
+    **options: object,
+) -> Array:
+    draws = as_draws(log_density, particles, chains, "particles")
+    points, masses = draws.points, draws.weights(weights)
+    if options["statistic"] == "u" and (len(points) < 2 or (is_concrete(masses) and np.max(np.asarray(masses)) == 1)):
+        raise ValueError("The U-statistic needs at least two particles with positive weight.")
+    bound = None if kernel is None else kernels.bind(kernel, points)
+    value = _discrepancy(draws.target, bound, points, masses, **options)
+    if is_concrete(value) and not np.isfinite(np.asarray(value)):
+        raise explain_non_finite(draws.target, points, draws.name)
+    if bound is not None and options["statistic"] == "v" and is_concrete(value) and np.asarray(value) <= 0:
+        _check_definite(draws.target, bound, points, masses)
+    return value
+
+
+def ksd_squared(
+    log_density: LogDensity | PyTree,
+    particles: PyTree,
+    *,
+    kernel: KernelLike | None = None,
+    weights: ArrayLike | None = None,
+    statistic: Literal["v", "u"] = "v",
+    chains: bool | None = None,
+    tile_size: int | None = None,
+) -> Array:
+    """The squared KSD, sum_ij w_i w_j k_pi(x_i, x_j): the loss of KSD Descent.
+
+    It takes O(N^2 d) time and O(N d) memory. It works under `jit` and `vmap`, and is differentiable in
+    both modes with respect to the particles, the weights, the kernel's parameters and whatever
+    `log_density` or `kernel` closes over.
+
+    Args:
+        log_density: Maps one point, an array or any pytree, to a scalar, up to a constant. Or the
+            precomputed scores, in the structure and shapes of `particles`.
+        particles: The points, with a leading axis of length N on every array.
+        kernel: The base kernel, or any function k(x, y) of two flat vectors. The default is `IMQ` at
+            the particles' `bandwidth`; fix a kernel to compare one cloud with another.
+        weights: Non-negative, of shape (N,) or (chains, draws). They are normalised.
+        statistic: "v" keeps the terms i = j. "u" drops them, which is unbiased for independent draws
+            and can be negative.
+        chains: Whether every array starts with the axes (chain, draw). By default the shapes and the
+            log-density decide, and an ambiguous case is an error.
+        tile_size: The largest side of a tile. It changes speed and memory, never the answer.
+
+    >>> float(ksd_squared(lambda x: -x**2 / 2, [2.0], kernel=kernels.Gaussian(1.0)))
+    5.0
+    """
+    if statistic not in ("v", "u"):
+        raise ValueError(f'statistic must be "v" or "u", got {statistic!r}.')
+    return _measure(
+        log_density, particles, kernel, weights, chains, statistic=statistic, root=False, tile_size=tile_size
+    )
+
+
+def ksd(
+    log_density: LogDensity | PyTree,
+    particles: PyTree,
+    *,
+    kernel: KernelLike | None = None,
+    weights: ArrayLike | None = None,
+    chains: bool | None = None,
+    tile_size: int | None = None,
+) -> Array:
+    """The kernel Stein discrepancy: the root of the V-statistic `ksd_squared`, with the same arguments."""
+    return _measure(log_density, particles, kernel, weights, chains, statistic="v", root=True, tile_size=tile_size)

@@ -1,0 +1,1 @@
+"""The limit theory of deterministic flows."""

@@ -1,0 +1,160 @@
+"""The flow of weighted nodes: its velocity, the derivatives of that, and its integration."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax import Array
+from scipy import integrate, spatial
+
+from ksd_jax.core.tracing import Lifted
+from ksd_jax.fluctuation.theory.numerics import matrices, quadrature
+from ksd_jax.fluctuation.theory.numerics.quadrature import Nodes
+from ksd_jax.fluctuation.theory.numerics.refinement import ConvergenceError, Unresolved
+from ksd_jax.fluctuation.theory.problem import Problem
+
+_MOST_EVALUATIONS, _MOST_PAIRS = 20_000, 3e9
+
+
+@jax.jit
+def _mean_field_derivatives(function: Lifted, points: Array, weights: Array) -> tuple[Array, tuple[Array, ...]]:
+    def at(x: Array) -> tuple[Array, tuple[Array, ...]]:
+        return jax.grad(function)(x, points, weights), jax.jacrev(jax.grad(function), (0, 1, 2))(x, points, weights)
+
+    return jax.vmap(at)(points)
+
+
+class Flow:
+    """Nodes that move under their own weighted measure, until `horizon`. Positions have shape (d, M)."""
+
+    def __init__(self, problem: Problem, nodes: Nodes, horizon: float) -> None:
+        self.horizon, self.rank = horizon, quadrature.intrinsic_dim(problem.law)
+        self.problem, self.nodes, self.weights = problem, nodes, nodes.weights
+        self.start = np.ascontiguousarray(nodes.points.T)
+        self.mean_field = None
+        if getattr(problem.system, "mean_field", None) is not None:
+            count = len(self.weights)
+            self.mean_field = problem.system.bind(problem.dim, np.float64, (count,)).mean_field[count]  # type: ignore[index]
+            self._check_weights_count()
+
+    def _check_weights_count(self) -> None:
+        weights, points = np.roll(np.append(self.weights[2:], [self.weights[:2].sum(), 0]), 2), self.nodes.points
+        moved = np.concatenate([points[:1], points[-1:], points[2:]])  # only the node of weight zero
+        here, there = (_mean_field_derivatives(self.mean_field, x, weights)[0][2:] for x in (points, moved))
+        if np.abs(here - there).max(initial=0) > 1e-9 * np.abs(here).max(initial=0):
+            raise ValueError(
+                "mean_field must weigh the particles by its third argument, because the theory replaces mu by nodes "
+                "of unequal weight. Write weights @ f(particles) in place of a mean."
+            )
+
+    def gradient(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """grad V at the nodes (d, M), and its derivative in the weights (d, M, M)."""
+        if self.mean_field is not None:
+            return self.linearised(x)[:2]
+        dynamics = self.problem.dynamics
+        slopes = matrices.first_order(dynamics.interaction, x.T, x.T)[1]
+        return matrices.derivatives(dynamics.potential, x.T)[0] + slopes @ self.weights, slopes
+
+    def linearised(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """`gradient`, then the Hessian of V (d, d, M), and the derivative in each weight times position (dM, dM)."""
+        dynamics = self.problem.dynamics
+        _, slopes, mixed, curvature = matrices.second_order(dynamics.interaction, x.T, x.T, self.weights)
+        gradient, hessian = matrices.derivatives(dynamics.potential, x.T)
+        gradient += slopes @ self.weights
+        if self.mean_field is not None:
+            own, (by_x, by_points, by_weights) = jax.device_get(
+                _mean_field_derivatives(self.mean_field, x.T, self.weights)
+            )
+            gradient += own.T
+            hessian += by_x.transpose(1, 2, 0)
+            slopes += by_weights.swapaxes(0, 1)
+            mixed += by_points.transpose(1, 0, 3, 2) / self.weights
+        return gradient, slopes, hessian + curvature, mixed.reshape(x.size, x.size)
+
+    def positions(
+        self, times: np.ndarray, accuracy: float, observe: Callable[[np.ndarray], None] = lambda slopes: None
+    ) -> Iterator[np.ndarray]:
+        """Theta_t at each time. `observe` sees the derivative in the weights wherever the force is evaluated."""
+
+        def rate(shift: np.ndarray) -> np.ndarray:
+            gradient, slopes = self.gradient(self.start + shift)
+            observe(slopes)
+            return -gradient
+
+        for shift in evolve(rate, np.zeros_like(self.start), self.lengths, times, accuracy, self.check_untorn):
+            yield self.start + shift
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """The scale on which each coordinate of each node is judged: coarser where the node is light."""
+        offsets = np.abs(self.start - (self.start @ self.weights)[:, None])
+        spread = offsets @ self.weights
+        spread = np.maximum(spread, 1e-3 * spread.max() or 1.0)
+        return spread[:, None] * np.minimum((self.weights.max() / self.weights) ** 0.25, 30)
+
+    @cached_property
+    def _patches(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's neighbours at the start, and the projection that removes an affine function from them."""
+        rank, root = self.rank, self.nodes.root[:, None]
+        white, lengths, _ = np.linalg.svd(root * (self.start.T - self.start @ self.weights), full_matrices=False)
+        white = (white / root)[:, lengths >= 1e-9 * lengths[0]]
+        size = min(len(white), 3**rank if rank <= 2 else 4 * rank)
+        neighbours = spatial.KDTree(white).query(white, range(1, size + 1))[1]
+        offsets = white[neighbours] - white[neighbours].mean(axis=1, keepdims=True)
+        return neighbours, np.eye(size) - offsets @ np.linalg.pinv(offsets, rtol=1e-6)
+
+    def check_untorn(self, shift: np.ndarray, time: float) -> None:
+        """Require the displacement to be nearly affine between neighbours.
+
+        Mass near a tear responds far more than any other, and grids that step over it can all agree.
+        """
+        (neighbours, projection), x = self._patches, self.start + shift
+        if neighbours.shape[1] == len(neighbours):
+            return  # a few atoms, with no mass between them
+        offsets = x.T[neighbours] - x.T[neighbours].mean(axis=1, keepdims=True)
+        bend, span = (self.weights @ np.sum(part**2, axis=1) for part in (projection @ offsets, offsets))
+        limit = 0.02 if self.rank <= 2 else 0.25
+        if (bend > limit * span + (1e-4 * self.lengths.min(axis=1)) ** 2).any():
+            # More nodes put off a tear only a little: exponential stretching outruns them.
+            hopeless = self.rank == 1 and len(neighbours) > 150 and bool(time < self.horizon / 12)
+            raise (ConvergenceError if hopeless else Unresolved)(
+                f"By t = {time:.4g} the flow has torn the law apart: neighbouring points of the start have gone "
+                "separate ways, as they do between the modes of a multimodal target, or when tails run away."
+                + " Ask for earlier times, or use fluctuation.estimate."
+                * hopeless
+            )
+
+
+def evolve(
+    rate: Callable[[np.ndarray], np.ndarray],
+    state: np.ndarray,
+    scales: np.ndarray,
+    times: np.ndarray,
+    accuracy: float,
+    check: Callable[[np.ndarray, float], None] = lambda state, time: None,
+) -> Iterator[np.ndarray]:
+    """The solution of state' = rate(state) at each of `times`, from 0, by Dormand and Prince's method of order 8."""
+    span = times[-1] or 1.0  # the solver's first step assumes a time scale of about one
+    flat = lambda _, values: span * rate(values.reshape(state.shape)).ravel()
+    tolerances = {"rtol": accuracy, "atol": accuracy * np.broadcast_to(scales, state.shape).ravel()}
+    with np.errstate(over="ignore", invalid="ignore"):
+        solver, dense = integrate.DOP853(flat, 0.0, state.ravel(), 1.0, **tolerances), None
+    for time in times / span:
+        while solver.t < time:
+            with np.errstate(over="ignore", invalid="ignore"):
+                failed, dense = not np.isfinite(solver.f).all() or solver.step() is not None, None
+            if failed:
+                raise ConvergenceError(
+                    f"The flow blows up at t = {solver.t * span:.4g}, or its force is not finite there. The limit "
+                    "includes the far tails of the start, which a finite cloud may never sample."
+                )
+            if solver.nfev > min(_MOST_EVALUATIONS, _MOST_PAIRS / state.shape[1] ** 2):
+                raise ConvergenceError(
+                    f"The flow is too stiff, or its force is discontinuous: {solver.nfev:,} evaluations reached only "
+                    f"t = {solver.t * span:.4g}. Ask for earlier times, or use fluctuation.estimate."
+                )
+            check(solver.y.reshape(state.shape), solver.t * span)
+        if solver.t > time:
+            dense = dense or solver.dense_output()
+        yield (solver.y if solver.t == time else dense(time)).reshape(state.shape)  # type: ignore[misc]

@@ -1,0 +1,126 @@
+"""The central limit theorem for deterministic flows.
+
+A draw of the start perturbs the weights of the nodes. The tangent T is the derivative of their positions
+along that perturbation, and the fluctuation is the perturbed weights plus a dipole w T at each node.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ksd_jax.fluctuation.theory.flows.characteristics import Flow, evolve
+from ksd_jax.fluctuation.theory.numerics import matrices, smoothness
+from ksd_jax.fluctuation.theory.numerics.quadrature import Nodes
+from ksd_jax.fluctuation.theory.numerics.refinement import Level
+from ksd_jax.fluctuation.theory.problem import Problem
+
+_FEW_NODES = 192  # up to here, finding the directions that matter costs more than following them all
+_SKETCH_ROWS, _MOST_DIRECTIONS, _PROBES = 24, 128, 32
+
+
+def require_smooth_force(problem: Problem, points: np.ndarray) -> None:
+    if smoothness.has_jump(problem, problem.dynamics.interaction, 2, points):
+        raise ValueError(
+            "The central limit theorem needs an interaction with a continuous force (for KSDFlow, a log_density with "
+            "two continuous derivatives), and this one has a jump. Smooth it, or use fluctuation.estimate."
+        )
+
+
+def is_rough(problem: Problem, points: np.ndarray) -> bool:
+    """Whether the norm needs differences in place of derivatives. Raises where nothing will do."""
+    require_smooth_force(problem, points)
+    rough = not problem.own_norm and smoothness.has_jump(problem, problem.norm, 2, points)
+    if rough and problem.dim > 1:
+        raise ValueError(
+            "Above one dimension, the limit of a flow needs a norm without kinks or a test_function without jumps, "
+            "which on a torus must be periodic. Smooth it, or use fluctuation.estimate."
+        )
+    return rough
+
+
+def norm_blocks(problem: Problem, x: np.ndarray, rough: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The norm between masses (M, M), between dipoles and masses (dM, M), and between dipoles (dM, dM)."""
+    if rough:
+        line = np.pad(x[0], 1, mode="reflect", reflect_type="odd")
+        difference = lambda matrix: (matrix[2:] - matrix[:-2]) / (line[2:] - line[:-2] + 1e-300)[:, None]
+        values = matrices.gram(problem.norm, problem.wrap(line[:, None]))
+        return values[1:-1, 1:-1], difference(values)[:, 1:-1], difference(difference(values).T)
+    points = problem.wrap(x.T)
+    values, slopes, mixed, _ = matrices.second_order(problem.norm, points, points, np.zeros(len(points)))
+    mixed = mixed.reshape(x.size, -1)
+    if problem.dim == 1 and len(points) > 4 and smoothness.has_crease(problem.norm, points):
+        # Gregory's correction to the trapezoid rule, on each side of the diagonal.
+        rows = np.arange(2, len(points) - 2)
+        beside = lambda k: mixed[rows, rows - k] + mixed[rows, rows + k]
+        mixed[rows, rows] += (4 * beside(1) - beside(2) - 3 * beside(0)) / 24
+    return values, slopes.reshape(x.size, -1), mixed
+
+
+def perturbations(nodes: Nodes, directions: np.ndarray) -> np.ndarray:
+    """Changes of the weights, of mass zero. Standard normal directions give those of independent draws."""
+    changes = nodes.root[:, None] * directions
+    return changes - np.outer(nodes.weights, changes.sum(axis=0))
+
+
+def _directions(flow: Flow, times: np.ndarray, accuracy: float) -> np.ndarray:
+    """Columns Q, with Q Q^T = I on every direction that exerts a force at some time. The others move nothing.
+
+    Where too many do, random probes stand in for the weakest.
+    """
+    root, rng, sketches = flow.nodes.root, np.random.default_rng(flow.start.view(np.uint64)[0, :2]), []
+    if len(root) <= _FEW_NODES:
+        return np.eye(len(root))
+
+    def observe(slopes: np.ndarray) -> None:
+        mixtures = rng.standard_normal((_SKETCH_ROWS, *flow.start.shape)) * root
+        forces = mixtures.reshape(_SKETCH_ROWS, -1) @ slopes.reshape(-1, len(root))
+        forces = (forces - (forces @ flow.weights)[:, None]) * root
+        if 0 < (size := np.linalg.norm(forces)) < np.inf:
+            sketches.append(forces / size)
+
+    next(flow.positions(times[-1:], min(1e-4, 100 * accuracy), observe))
+    sketch = np.concatenate([np.zeros((1, len(root))), *sketches[:: 1 + len(sketches) // 400]])
+    powers, vectors = np.linalg.eigh(sketch.T @ sketch)
+    rank = max(1, np.sum(powers > max(accuracy ** (1.3 if flow.problem.own_norm else 1.5), 1e-15) * powers[-1]))
+    if rank <= _MOST_DIRECTIONS + _PROBES or flow.rank <= 2:
+        return vectors[:, -rank:]
+    rest = vectors[:, :-_MOST_DIRECTIONS]
+    probes = rest @ rng.choice([-1.0, 1.0], (rest.shape[1], _PROBES)) / np.sqrt(_PROBES)
+    return np.hstack([vectors[:, -_MOST_DIRECTIONS:], probes])
+
+
+def tangents(flow: Flow, changes: np.ndarray, times: np.ndarray, accuracy: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """At each time, the positions (d, M) and their derivatives (d, M, r) along r changes of the weights."""
+    weights = flow.weights[:, None]
+
+    def rate(state: np.ndarray) -> np.ndarray:
+        gradient, slopes, hessian, mixed = flow.linearised(flow.start + state[..., 0])
+        tangent, result = state[..., 1:], np.empty_like(state)
+        pull = mixed @ (weights * tangent).reshape(len(mixed), -1) + slopes.reshape(len(mixed), -1) @ changes
+        result[..., 0] = -gradient
+        result[..., 1:] = -pull.reshape(tangent.shape) - np.einsum("ija,jar->iar", hessian, tangent)
+        return result
+
+    count = changes.shape[1]
+    state = np.zeros((*flow.start.shape, 1 + count))
+    scales = flow.lengths[..., None] / np.sqrt(1 + count)  # the solver takes the mean over columns
+    check = lambda state, time: flow.check_untorn(state[..., 0], time)
+    for values in evolve(rate, state, scales, times, accuracy, check):
+        yield flow.start + values[..., 0], values[..., 1:]
+
+
+def curves(problem: Problem, times: np.ndarray, rough: bool, nodes: Nodes, level: Level) -> np.ndarray:
+    """The interacting and the independent fluctuation on these nodes."""
+    flow, columns = Flow(problem, nodes, times[-1]), []
+    checked = np.array([problem.points.min(axis=0), problem.points.max(axis=0)])
+    changes = perturbations(nodes, _directions(flow, times, level.accuracy))
+    for x, tangent in tangents(flow, changes, times, level.accuracy):
+        dipoles = (nodes.weights[:, None] * tangent).reshape(x.size, -1)
+        bulk = x.T[nodes.weights > 1e-5 * nodes.weights.max()]
+        if (bulk < checked[0]).any() or (bulk > checked[1]).any():  # a jump may lie where only now there is mass
+            checked = np.array([np.minimum(bulk.min(axis=0), checked[0]), np.maximum(bulk.max(axis=0), checked[1])])
+            rough = rough or is_rough(problem, checked)
+        values, slopes, mixed = norm_blocks(problem, x, rough)
+        independent = matrices.variance(values, nodes.weights)
+        columns.append([independent + np.vdot(dipoles, 2 * slopes @ changes + mixed @ dipoles), independent])
+    return np.transpose(columns)

@@ -1,0 +1,1 @@
+"""Quadrature, grids and refinement, which the flows and the noisy systems share."""

@@ -1,0 +1,108 @@
+"""A law as masses on a periodic grid, in a box that follows it as it moves and spreads."""
+
+import numpy as np
+from scipy import special
+
+from ksd_jax.fluctuation.theory.numerics import quadrature, spectral
+from ksd_jax.fluctuation.theory.numerics.quadrature import Bins, Nodes
+from ksd_jax.fluctuation.theory.numerics.refinement import Level, Unresolved
+from ksd_jax.fluctuation.theory.problem import Problem
+from ksd_jax.systems.equilibria.grids import Grid
+from ksd_jax.systems.equilibria.solve import Equilibrium
+from ksd_jax.systems.laws import Normal, Uniform
+
+_MARGIN = 0.12  # of the law's extent, left free on each side of a new box
+
+
+def _box(lower: np.ndarray, upper: np.ndarray, size: int, period: np.ndarray | None) -> Grid:
+    """On a torus, a box that nearly wraps around an axis becomes that whole axis."""
+    if period is None:
+        return Grid(lower, upper, size)
+    wraps = upper - lower > 0.9 * period
+    return Grid(np.where(wraps, 0, lower), np.where(wraps, period, upper), size)
+
+
+def _atoms(problem: Problem, bins: Bins | None, size: int) -> Nodes:
+    law = problem.law
+    if bins is not None:
+        return bins.nodes(4096)
+    if isinstance(law, Normal):
+        return Nodes(np.asarray(law.mean)[None], np.ones(1))
+    if isinstance(law, Equilibrium):
+        return Nodes(law.nodes, law.weights)
+    return quadrature.rule(problem)(Level((2 * size) ** problem.dim, 0.0, False))
+
+
+def tabulate(problem: Problem, bins: Bins | None, level: Level, least_width: float) -> tuple[Grid, np.ndarray]:
+    """The start, from its Fourier transform. Edges and atoms are blurred by a kernel that keeps low moments."""
+    law, dim, size = problem.law, problem.dim, round(level.size ** (1 / problem.dim))
+    points, weights = _atoms(problem, bins, size)
+    smooth = isinstance(law, Equilibrium) or (isinstance(law, Normal) and quadrature.intrinsic_dim(law) == dim)
+    depth = min(6 - np.log(level.accuracy), size / (2 if smooth else 3.5))
+    covariance = law.factor @ law.factor.T if isinstance(law, Normal) else np.zeros((dim, dim))
+    held, reach = points[weights > weights.max() * np.exp(-depth)], np.sqrt(2 * depth * np.diag(covariance))
+    lower, upper = held.min(axis=0) - reach, held.max(axis=0) + reach
+    if isinstance(law, Uniform):
+        lower, upper = law.lower, law.upper
+    order = max(2, int(depth / 4))
+    cutoff = depth + 2 * order
+    free = _MARGIN / (1 + 2 * _MARGIN) if smooth else 1 / size + 2 * np.sqrt(cutoff * (depth + order)) / np.pi / size
+    half = np.where(upper > lower, upper - lower, least_width) / (2 - 4 * free)
+    grid = _box((lower + upper) / 2 - half, (lower + upper) / 2 + half, size, problem.period)
+
+    frequencies = 2 * np.pi * np.fft.fftfreq(size) / grid.spacing[:, None]
+    waves = np.exp(-1j * frequencies[:, :, None] * (points - grid.axes[:, 0]).T[:, None])
+    if isinstance(law, Equilibrium):
+        waves *= np.abs(frequencies * law.grid.spacing[:, None])[..., None] < np.pi
+    elif not smooth:
+        waves *= special.gammaincc(order, cutoff * (2 * np.fft.fftfreq(size)) ** 2)[:, None]
+    transform = waves[0] @ weights if dim == 1 else waves[0] * weights @ waves[1].T
+    mesh = np.stack(np.meshgrid(*frequencies, indexing="ij"), axis=-1)
+    return grid, np.fft.ifftn(transform * np.exp(-np.sum(mesh @ covariance * mesh, axis=-1) / 2)).real.ravel()
+
+
+def _extent(grid: Grid, masses: np.ndarray, accuracy: float, slack: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last cell along each axis whose mass stands clear of the grid's own ringing."""
+    first, last, cube = [], [], masses.reshape(grid.shape)
+    for axis in range(cube.ndim):
+        marginal = np.moveaxis(cube, axis, 0).reshape(grid.size, -1).sum(axis=1)
+        ringing = np.abs(np.fft.rfft(marginal)[-3:]).max()
+        if not ringing < 0.03:
+            raise Unresolved("The law develops peaks or fronts far narrower than its extent, as it does at low noise.")
+        held = np.flatnonzero(marginal > min(0.5, slack * max(slack * accuracy / 100, 6 * ringing)) / grid.size)
+        first.append(held[0])
+        last.append(held[-1])
+    return np.array(first), np.array(last)
+
+
+def open_axes(grid: Grid, period: np.ndarray | None) -> np.ndarray:
+    """The axes along which the box has ends."""
+    return np.full(len(grid.lower), True) if period is None else grid.upper - grid.lower < period
+
+
+def spills(grid: Grid, masses: np.ndarray, accuracy: float, period: np.ndarray | None) -> bool:
+    """Whether mass has reached an end of the box, where it would wrap around."""
+    first, last = _extent(grid, masses, accuracy, 10.0)
+    return bool((open_axes(grid, period) & ((first == 0) | (last == grid.size - 1))).any())
+
+
+def refit(grid: Grid, masses: np.ndarray, accuracy: float, period: np.ndarray | None) -> Grid | None:
+    """A better box, or None if the law fills this one and keeps clear of its ends."""
+    first, last = _extent(grid, masses, accuracy)
+    clearance, span, movable = np.minimum(first, grid.size - 1 - last), last + 1 - first, open_axes(grid, period)
+    change = movable & ((clearance < max(1, _MARGIN / 3 * grid.size)) | (span < 0.68 * grid.size))
+    if not change.any():
+        return None
+    lower, upper = (grid.lower + edge * grid.spacing for edge in (first - _MARGIN * span, last + 1 + _MARGIN * span))
+    return _box(np.where(change, lower, grid.lower), np.where(change, upper, grid.upper), grid.size, period)
+
+
+def carry(old: Grid, new: Grid, period: np.ndarray | None, masses: np.ndarray) -> np.ndarray:
+    """Masses, along the first axis of an array, moved to another box."""
+    for axis, points in enumerate(new.axes):
+        if period is not None:
+            points = old.lower[axis] + (points - old.lower[axis]) % period[axis]
+        inside = (old.lower[axis] <= points) & (points <= old.upper[axis])
+        matrix = inside[:, None] * spectral.interpolation(old, axis, points) * new.spacing[axis] / old.spacing[axis]
+        masses = spectral.along(matrix, axis, masses)
+    return masses

@@ -1,0 +1,1 @@
+"""The host loop of a long run, its results and their files."""

@@ -1,0 +1,150 @@
+"""The one loop behind every long run: progress, interrupts, checkpoints and the memory guard."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import psutil
+from tqdm.auto import tqdm
+
+from ksd_jax.core import devices
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.runs import storage
+
+State = TypeVar("State")
+
+_CHUNK_SECONDS = 0.2  # a compiled call cannot be stopped, so this is how long Ctrl-C takes
+_QUIET_SECONDS = 3.0  # shorter runs show no bar
+_SAVE_SECONDS = 2.0
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C arrived. `result` holds the work done so far."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("Interrupted. The work done so far is in this exception's `result`.")
+        self.result = result
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse at once a request for more bytes than the machine has."""
+    available = psutil.virtual_memory().total
+    if size > available:
+        raise MemoryError(
+            f"{what} would take about {size / 2**30:,.1f} GiB, and this machine has {available / 2**30:,.1f} GiB. "
+            f"{remedy}"
+        )
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _host(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _fingerprint(problem: PyTree) -> str:
+    leaves, structure = jax.tree.flatten(problem)
+    digest = hashlib.sha256(repr(structure).encode())
+    for array in map(_host, leaves):
+        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+class Driver:
+    """Runs the stages of one call, and keeps their states in one checkpoint file.
+
+    Args:
+        problem: A pytree of everything that determines the answer, with functions lifted. A checkpoint
+            made for anything else is refused.
+        checkpoint: The file to resume from and to write, if any.
+        progress: Whether a long run shows a bar.
+    """
+
+    def __init__(self, problem: PyTree, checkpoint: storage.PathLike | None = None, progress: bool = True) -> None:
+        self._path, self._progress = checkpoint, progress
+        self._started = time.monotonic()
+        self._saved = self._save_cost = 0.0
+        self._arrays: dict[str, np.ndarray] = {}
+        if checkpoint is None:
+            return
+        self._header = {"kind": "checkpoint", "problem": _fingerprint(problem)}
+        if not Path(checkpoint).expanduser().exists():
+            storage.write(checkpoint, self._header, {})  # a path that cannot be written fails now
+            return
+        header, self._arrays = storage.read(checkpoint, "checkpoint")
+        if header["problem"] != self._header["problem"]:
+            raise ValueError(
+                f"{checkpoint} is the checkpoint of another problem: the function, its data, the start, the key, "
+                "an option or the version of JAX differs. It was left untouched: use another path."
+            )
+
+    def _clock(self) -> float:
+        return devices.agreed(time.monotonic() - self._started)
+
+    def run(
+        self,
+        stage: str,
+        advance: Callable[[State, int], State],
+        state: State,
+        *,
+        count: Callable[[State], int],
+        total: int | None = None,
+        finished: Callable[[State], bool] | None = None,
+        unit: str = "step",
+        salvage: Callable[[State], Any] = lambda state: state,
+    ) -> State:
+        """Call `advance(state, budget)` until `finished(state)`, with budgets that keep each call short.
+
+        `advance` does at most `budget` units of work, and the outcome must not depend on how the work
+        is divided. The state is a pytree of arrays with a fixed structure; their shapes may change. By
+        default it is finished when its `count` is `total`. Ctrl-C raises `Interrupted`, with `salvage` of
+        the last whole state.
+        """
+        state, budget = self._restore(stage, state), 1
+        quiet = max(0.1, _QUIET_SECONDS - self._clock())
+        options = {"desc": stage, "total": total, "unit": unit, "delay": quiet, "leave": False}
+        try:
+            with tqdm(initial=count(state), disable=not self._progress, **options) as bar:
+                while not (count(state) == total if finished is None else finished(state)):
+                    start = self._clock()
+                    state = jax.block_until_ready(advance(state, budget))
+                    now = self._clock()
+                    budget = min(math.ceil(budget * min(8, _CHUNK_SECONDS / max(now - start, 1e-6))), 2**20)
+                    bar.update(count(state) - bar.n)
+                    if self._is_time_to_save(now):
+                        self._save(stage, state)
+        except KeyboardInterrupt:
+            self._save(stage, state)
+            raise Interrupted(salvage(state)) from None
+        self._save(stage, state)
+        return state
+
+    def _is_time_to_save(self, now: float) -> bool:
+        return now - self._saved > max(_SAVE_SECONDS, 20 * self._save_cost)
+
+    def _restore(self, stage: str, state: State) -> State:
+        if f"{stage}/0" not in self._arrays:
+            return state
+        leaves, structure = jax.tree.flatten(state)
+        like = lambda leaf, array: (
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array[()]
+        )
+        return jax.tree.unflatten(
+            structure, [like(leaf, self._arrays[f"{stage}/{k}"]) for k, leaf in enumerate(leaves)]
+        )
+
+    def _save(self, stage: str, state: PyTree) -> None:
+        if self._path is None:
+            return
+        start = self._clock()
+        self._arrays |= {f"{stage}/{k}": _host(leaf) for k, leaf in enumerate(jax.tree.leaves(state))}
+        storage.write(self._path, self._header, self._arrays)
+        self._saved = self._clock()
+        self._save_cost = self._saved - start

@@ -1,0 +1,103 @@
+"""Uniform grids that follow a law's own scales, and kernels acting on them. NumPy float64 throughout."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft, interpolate
+
+from ksd_jax.kernels import Kernel
+from ksd_jax.pairwise.host import BLOCK, pair_values
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+_MAX_MATRIX_NODES = 5_000
+
+
+class Grid(NamedTuple):
+    """The centres of size^d equal cells between two corners."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,) * len(self.lower)
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return (self.upper - self.lower) / self.size
+
+    @property
+    def axes(self) -> np.ndarray:
+        """The coordinates along each axis, of shape (d, size)."""
+        return self.lower[:, None] + self.spacing[:, None] * (np.arange(self.size) + 0.5)
+
+    @property
+    def nodes(self) -> np.ndarray:
+        """Every centre, of shape (size^d, d), in row-major order."""
+        return np.stack(np.meshgrid(*self.axes, indexing="ij"), axis=-1).reshape(-1, len(self.lower))
+
+    def resample(self, values: np.ndarray, other: "Grid") -> np.ndarray:
+        """Values at the nodes, carried by splines to the nodes of another grid on the same box."""
+        values = values.reshape(self.shape)
+        for axis, (old, new) in enumerate(zip(self.axes, other.axes, strict=True)):
+            values = interpolate.make_interp_spline(old, values, k=5, axis=axis)(new)
+        return values.ravel()
+
+
+class TooFine(Exception):
+    """The kernel cannot be applied on a grid with this many nodes."""
+
+
+def convolution(kernel: Kernel, grid: Grid) -> Function:
+    """The map from masses at the nodes to sum_b k(x_a, x_b) w_b: by FFT if k depends on x - y alone."""
+    nodes, dim, size = grid.nodes, len(grid.lower), grid.size
+    x, y = nodes[np.random.default_rng(0).integers(len(nodes), size=(2, 256))]
+    y[:128] = x[:128] + grid.spacing  # a narrow kernel shows itself only on near pairs
+    direct, shifted = pair_values(kernel, x, y), pair_values(kernel, x - y + nodes[0], nodes[0])
+    if not np.allclose(direct, pair_values(kernel, y, x), rtol=0, atol=1e-9 * np.abs(direct).max(), equal_nan=True):
+        raise ValueError("An equilibrium needs a symmetric interaction, K(x, y) = K(y, x). Pass initial=.")
+    if np.abs(direct - shifted).max() > 1e-11 * np.abs(direct).max():
+        if len(nodes) > _MAX_MATRIX_NODES:
+            raise TooFine
+        return np.vstack([pair_values(kernel, block[:, None], nodes) for block in np.split(nodes, size)]).dot
+    reach = grid.spacing * (size - 0.5)
+    table = pair_values(kernel, Grid(-reach, reach, 2 * size - 1).nodes + nodes[0], nodes[0])
+    padded = [fft.next_fast_len(2 * size - 1, real=True)] * dim
+    spectrum, inside = fft.rfftn(table.reshape((2 * size - 1,) * dim), padded), (slice(size - 1, 2 * size - 1),) * dim
+    return lambda masses: fft.irfftn(spectrum * fft.rfftn(masses.reshape(grid.shape), padded), padded)[inside].ravel()
+
+
+def local_minima(energy: Function, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where a compass search ends from starts at every scale, and the energies there, lowest first.
+
+    It needs no derivative, so kinks and regions of infinite energy do not stop it.
+    """
+    rng, count = np.random.default_rng(0), max(16, BLOCK // (4 * dim))
+    steps = np.geomspace(1e-3, 1e4, count)[:, None]
+    points = steps * rng.standard_normal((count, dim))
+    points[0], steps = 0, steps / 8
+    best, rows = energy(points), np.arange(count)
+    for _ in range(120):
+        directions = np.concatenate([np.eye(dim), rng.standard_normal((dim, dim)) / math.sqrt(dim)])
+        trials = points[:, None] + steps[:, None] * np.concatenate([directions, -directions])
+        energies = energy(trials.reshape(-1, dim)).reshape(count, -1)
+        choice = energies.argmin(axis=1)
+        better = energies[rows, choice] < best
+        points[better], best[better] = trials[rows, choice][better], energies[rows, choice][better]
+        steps = steps * np.where(better, 1.6, 0.5)[:, None]
+    order = np.argsort(best, kind="stable")
+    return points[order], best[order]
+
+
+def reach(energy: Function, points: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """The box in which the energy first passes `level` along each axis from each point. It may be infinite."""
+    dim, distances = points.shape[1], np.geomspace(1e-12, 1e15, 256)
+    rays = np.concatenate([-np.eye(dim), np.eye(dim)])
+    trials = points[:, None, None] + rays[:, None] * distances[:, None]
+    above = energy(trials.reshape(-1, dim)).reshape(trials.shape[:-1]) > level
+    lengths = np.where(above.any(axis=-1), distances[above.argmax(axis=-1)], np.inf)
+    return (points - lengths[:, :dim]).min(axis=0), (points + lengths[:, dim:]).max(axis=0)

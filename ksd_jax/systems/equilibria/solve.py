@@ -1,0 +1,232 @@
+"""The stationary law of a system: exp(-beta (V + W * mu)) = Z mu, solved in float64 whatever JAX's setting."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from scipy import special
+
+from ksd_jax.core.pytree import static
+from ksd_jax.kernels.fourier import Fourier
+from ksd_jax.pairwise import host
+from ksd_jax.systems.definitions import GradientFlow, KSDFlow, McKeanVlasov, System, as_system
+from ksd_jax.systems.dynamics import Dynamics
+from ksd_jax.systems.equilibria import grids, scattered
+from ksd_jax.systems.equilibria.free_energy import REMEDY, FreeEnergy
+from ksd_jax.systems.equilibria.grids import Function, Grid
+from ksd_jax.systems.laws import Histogram, Law, Uniform
+from ksd_jax.systems.simulation import forces
+
+_DEPTH = 36.0  # the box reaches to where the density is exp(-_DEPTH) of its peak
+_FIRST_SIZE, _LAST_SIZE = {1: 96, 2: 40, 3: 24}, {1: 2**15, 2: 512, 3: 96}
+_SAMPLING_SIZE = {1: 2**15, 2: 1024, 3: 160}
+_TOLERANCE, _WORST_TOLERANCE = 1e-10, 2e-3
+
+
+class Equilibrium(Law):
+    """A stationary law on a uniform grid. Every array is NumPy float64.
+
+    Attributes:
+        grid: The box, which holds the density down to exp(-36) of its peak, or is the torus.
+        weights: The mass at each of `nodes`. Sums over them are accurate to about `error`.
+        stability: The lowest eigenvalue of I + sigma beta G, capped at 1. The law is stable if it is positive.
+        error: The change in the mean and the covariance, in units of the spread, on a finer grid.
+    """
+
+    grid: Grid
+    weights: np.ndarray
+    histogram: Histogram  # far finer than `grid`, to draw from
+    stability: float = static()
+    error: float = static()
+
+    @property
+    def dim(self) -> int:
+        return len(self.grid.lower)
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return self.grid.nodes
+
+    def draw(self, key: Array, count: int, dtype: Any) -> Array:
+        return self.histogram.draw(key, count, dtype)
+
+    def bind(self, dtype: Any, sizes: tuple[int, ...]) -> Law:
+        return self.histogram
+
+
+def _distinct(points: np.ndarray, width: np.ndarray) -> np.ndarray:
+    """The first few points that differ by a fair share of the width."""
+    return points[np.sort(np.unique(np.round((points - points[0]) / width * 16), axis=0, return_index=True)[1])[:8]]
+
+
+def _unconfined() -> ValueError:
+    return ValueError(
+        "The system has no equilibrium: its potential does not confine the particles in every direction (for "
+        f"KSDFlow, the density does not decay). {REMEDY}"
+    )
+
+
+def _wells(confinement: Function, dim: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """The low points that a search finds, the few distinct ones among them, and the lowest energy."""
+    points, energies = grids.local_minima(confinement, dim)
+    if not abs(energies[0]) < 1e15:
+        raise _unconfined()
+    points = points[energies < energies[0] + _DEPTH]
+    lower, upper = grids.reach(confinement, points[:1], energies[0] + _DEPTH)
+    if not np.isfinite(upper - lower).all():
+        raise _unconfined()
+    lower, upper = grids.reach(confinement, points[:1], energies[0] + 1)
+    return points, _distinct(points, 8 * (upper - lower)), energies[0]
+
+
+def _refit(grid: Grid, energy: np.ndarray) -> Grid | None:
+    """A better box for this energy, or None if the mass fills the present one and stays inside it."""
+    held = np.argwhere((energy <= energy.min() + _DEPTH).reshape(grid.shape))
+    first, last, width = held.min(axis=0), held.max(axis=0), grid.upper - grid.lower
+    below, above = first == 0, last == grid.size - 1
+    if not (below | above).any() and (last - first > 0.7 * grid.size).all():
+        return None
+    margin = grid.spacing + 0.05 * (last - first) * grid.spacing
+    lower = np.where(below, grid.lower - width / 4, grid.lower + first * grid.spacing - margin)
+    upper = np.where(above, grid.upper + width / 4, grid.lower + (last + 1) * grid.spacing + margin)
+    return Grid(lower, upper, grid.size)
+
+
+def _change(old: tuple[Grid, np.ndarray], new: tuple[Grid, np.ndarray], periodic: bool) -> float:
+    """How much the low moments of two laws on one box differ."""
+
+    def moments(grid: Grid, masses: np.ndarray) -> np.ndarray:
+        angles = 2 * np.pi * grid.nodes / (grid.upper - grid.lower)
+        z = np.hstack([np.cos(angles), np.sin(angles)]) if periodic else (grid.nodes - centre) / scale
+        return np.vstack([masses @ z, (masses * z.T) @ z, masses @ np.cos(2 * z)])
+
+    centre = new[1] @ new[0].nodes
+    scale = np.sqrt(new[1] @ (new[0].nodes - centre) ** 2) + new[0].spacing / 100
+    unresolved = new[1].max() > 0.5  # all the mass on one node looks converged on any grid
+    return np.inf if unresolved else float(np.abs(moments(*old) - moments(*new)).max())
+
+
+def confining_energy(dynamics: Dynamics, beta: float, points: np.ndarray) -> np.ndarray:
+    energy = np.zeros(len(points)) if dynamics.potential is None else host.values(dynamics.potential, points)
+    return np.where(np.isnan(energy), np.inf, beta * np.clip(energy, -1e250, 1e250))
+
+
+def _on_grid(dynamics: Dynamics, beta: float, grid: Grid, wells: np.ndarray, stable: bool) -> Equilibrium | None:
+    """Fit the box and refine the grid. Return None if no grid resolves the law."""
+    confinement, dim, periodic = partial(confining_energy, dynamics, beta), len(grid.lower), dynamics.period is not None
+
+    def pose(grid: Grid) -> FreeEnergy:
+        energy = confinement(grid.nodes)
+        if dynamics.interaction is None:
+            return FreeEnergy(energy - energy.min(), np.zeros_like)
+        convolve = grids.convolution(dynamics.interaction, grid)
+        if not np.isfinite(convolve(np.ones(len(energy)))).all():
+            raise ValueError("The interaction is singular: it is not finite at every distance. Smooth it at zero.")
+        return FreeEnergy(energy - energy.min(), lambda masses: beta * convolve(masses))
+
+    best, error, previous, refits, first_width = None, np.inf, None, 0, grid.upper - grid.lower
+    while grid.size <= _LAST_SIZE[dim]:
+        try:
+            problem = pose(grid)
+        except grids.TooFine:
+            break
+        if dynamics.interaction is None:
+            field = np.zeros(len(problem.confinement))
+        elif previous is None or error > 1e-2:
+            field = problem.solve(grid.nodes, wells, stable)
+        else:
+            field = problem.relax(previous[0].resample(previous[2], grid), stable)
+        if not periodic and (box := _refit(grid, problem.confinement + field)):
+            if (refits := refits + 1) > 30:
+                if (grid.upper - grid.lower > 1e3 * first_width).any():
+                    raise _unconfined()
+                return None
+            grid, previous, error = box._replace(size=grid.size + refits // 8), None, np.inf
+            continue
+        current = grid, problem.masses(field), field, problem
+        if previous is not None:
+            best, error = previous, _change(previous[:2], current[:2], periodic)
+            if error < _TOLERANCE:
+                break
+        grid, previous = grid._replace(size=int(1.5 * grid.size)), current
+    if best is None or error > _WORST_TOLERANCE:
+        return None
+
+    grid, masses, field, problem = best
+    fine = grid._replace(size=_SAMPLING_SIZE[dim])
+    cumulative = np.cumsum(special.softmax(-confinement(fine.nodes) - grid.resample(field, fine)))
+    edges = tuple(np.linspace(grid.lower, grid.upper, fine.size + 1, axis=1))
+    histogram = Histogram(edges, cumulative / cumulative[-1])
+    return Equilibrium(grid, masses, histogram, float(problem.softest_mode(field)[0]), error)
+
+
+def _solve(system: McKeanVlasov, dim: int, stable: bool) -> Law:
+    with jax.enable_x64(True):
+        dynamics = system.bind(dim, np.float64)
+    beta, law = float(system.beta), None
+    confinement = partial(confining_energy, dynamics, beta)
+    if dynamics.period is not None:
+        if dim in _FIRST_SIZE:
+            grid = Grid(np.zeros(dim), np.asarray(dynamics.period), _FIRST_SIZE[dim])
+            wells = _distinct(grids.local_minima(confinement, dim)[0] % grid.upper, grid.upper)
+            law = _on_grid(dynamics, beta, grid, wells, stable)
+        if law is None:
+            raise ValueError(f"No grid resolves the equilibrium on this torus of dimension {dim}. {REMEDY}")
+        return law
+    lows, wells, lowest = _wells(confinement, dim)
+    lower, upper = grids.reach(confinement, wells, lowest + _DEPTH)
+    if not np.isfinite(upper - lower).all():
+        raise _unconfined()
+    if dim in _FIRST_SIZE:
+        law = _on_grid(dynamics, beta, Grid(lower, upper, _FIRST_SIZE[dim]), wells, stable)
+    return law or scattered.solve(dynamics, beta, confinement, wells, lows, stable)
+
+
+def is_homogeneous(system: System) -> bool:
+    """Whether the system is on a torus and looks the same from every point, so that the uniform law is stationary."""
+    if not isinstance(system, GradientFlow | McKeanVlasov) or system.period is None or system.potential is not None:
+        return False
+    if getattr(system, "mean_field", None) is not None:
+        return False
+    if (rest := forces.without(system.interaction, Fourier)) is None:
+        return True
+    dim = system.dimension()
+    x, y, shift = np.random.default_rng(0).random((3, 256, dim)) * system.period
+    with jax.enable_x64(True):
+        kernel = rest.bind(jax.ShapeDtypeStruct((dim,), np.float64))
+    here, there = host.pair_values(kernel, x, y), host.pair_values(kernel, x + shift, y + shift)
+    return bool(np.abs(here - there).max() <= 1e-9 * np.abs(here).max())
+
+
+def equilibrium(system: System, *, stable: bool = True) -> Law:
+    """The stationary law of the mean-field limit, with `sample(key, num_particles)` for independent draws.
+
+    For `KSDFlow` it is the target. On a torus with no potential it is `Uniform`, also above the critical
+    beta, where the fluctuation then grows. Otherwise it is an `Equilibrium`, which solves
+    mu = exp(-beta (V + W * mu)) / Z on a grid that is refined until it no longer changes. Above three
+    dimensions, and where the tails are too heavy for a grid, importance sampling takes the grid's place.
+
+    Args:
+        system: Any system with a stationary density.
+        stable: Where there are several solutions, whether to take the stable one of lowest free energy.
+            If not, take the one that continues the law without interaction, which keeps its symmetry.
+
+    >>> law = equilibrium(McKeanVlasov(lambda x: x**2 / 2, lambda r: r**2 / 2, beta=2.0))
+    >>> round(float(law.weights @ law.nodes[:, 0] ** 2), 9)
+    0.25
+    """
+    dim = as_system(system).dimension()
+    if isinstance(system, KSDFlow):
+        log_density = system.log_density
+        system.bind(dim, np.float32)  # so that an error names log_density
+        system = McKeanVlasov(lambda x: -log_density(x))
+    assert isinstance(system, GradientFlow | McKeanVlasov)
+    if is_homogeneous(system):
+        return Uniform(np.zeros(dim), system.period)
+    if isinstance(system, GradientFlow):
+        raise ValueError(f"A GradientFlow has no equilibrium density to start from. {REMEDY}")
+    if system.potential is None and system.period is None:
+        raise ValueError(f"The system has no equilibrium: no potential confines it, and it is not on a torus. {REMEDY}")
+    return _solve(system, dim, stable)

@@ -1,0 +1,92 @@
+"""The mean-field limit mu_t, as far as the independent baseline needs it."""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ksd_jax.core.pytree import Module, is_concrete, static
+from ksd_jax.kernels import Kernel
+from ksd_jax.pairwise import host
+from ksd_jax.systems.definitions import KSDFlow, System
+from ksd_jax.systems.equilibria.scattered import Scattered
+from ksd_jax.systems.equilibria.solve import Equilibrium, equilibrium, is_homogeneous
+from ksd_jax.systems.laws import Law, Uniform, as_law
+
+_LEAST_REFERENCE = 512
+_NEGLIGIBLE_MASS = 1e-6
+_FEW_NODES = 256
+_FIELD_TOLERANCE = 1e-4  # relative. The baseline moves by as much, whatever N is.
+
+
+class Limit(Module):
+    """mu_0, and one of three sources for the force of mu_t.
+
+    Attributes:
+        environment: Nodes and weights, if mu_t is stationary and known on nodes.
+        reference_size: If not 0, mu_t is simulated, by an interacting cloud of this size.
+        is_force_free: Whether mu_t is stationary and exerts no pair force, at every N and step size.
+    """
+
+    law: Law
+    environment: tuple[np.ndarray, np.ndarray] | None = None
+    reference_size: int = static(default=0)
+    is_force_free: bool = static(default=False)
+
+    def bind(self, dtype: Any, *counts: int) -> "Limit":
+        """Ready it for `jit`, to draw reference clouds and clouds of these sizes."""
+        sizes = tuple(filter(None, (*counts, self.reference_size)))
+        return self.replace(law=self.law.bind(dtype, sizes), environment=None)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The setting under which to call a `jit` that draws from the law."""
+        return jax.enable_x64(True) if isinstance(self.law, Scattered) else contextlib.nullcontext()
+
+    def reference(self, key: Array, dtype: Any) -> Array | None:
+        return self.law.draw(key, self.reference_size, dtype)[None] if self.reference_size else None
+
+
+def fills_torus(law: Law, period: Any) -> bool:
+    return isinstance(law, Uniform) and is_concrete(law, period) and np.allclose(law.upper - law.lower, period, 1e-6, 0)
+
+
+def _pruned(nodes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(weights)
+    kept = np.sort(order[np.cumsum(weights[order]) > _NEGLIGIBLE_MASS * weights.sum()])
+    return nodes[kept], weights[kept] / weights[kept].sum()
+
+
+def _environment(law: Equilibrium | Scattered, interaction: Kernel) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted nodes that exert the law's force. Each costs every copy a pair at every step, so they are few."""
+    exact = nodes, weights = _pruned(law.nodes, law.weights)
+    if isinstance(law, Scattered) or len(nodes) <= _FEW_NODES:
+        return exact
+    with jax.enable_x64(True):
+        kernel = interaction.bind(jax.ShapeDtypeStruct((law.dim,), np.float64))
+    rng = np.random.default_rng(0)
+    probes = rng.choice(nodes, 32, p=weights) + law.grid.spacing * rng.uniform(-0.5, 0.5, (32, law.dim))
+    field = lambda nodes, weights: host.pair_values(kernel, probes[:, None], nodes) @ weights
+    expected, grid = field(*exact), law.grid._replace(size=8)
+    while grid.size < law.grid.size:
+        coarse = _pruned(grid.nodes, np.abs(law.grid.resample(law.weights, grid)))
+        if np.ptp(field(*coarse) - expected) <= _FIELD_TOLERANCE * np.ptp(expected):
+            return coarse
+        grid = grid._replace(size=int(1.25 * grid.size))
+    return exact
+
+
+def mean_field_limit(system: System, initial: Any, num_particles: int) -> Limit:
+    """The limit that starts from `initial`, or from the equilibrium if that is None."""
+    law = equilibrium(system) if initial is None else as_law(initial)
+    if isinstance(system, KSDFlow):
+        if initial is None:
+            return Limit(law, is_force_free=True)
+    elif is_homogeneous(system) and fills_torus(law, system.period):  # type: ignore[attr-defined]
+        return Limit(law, is_force_free=True)
+    elif system.interaction is None and getattr(system, "mean_field", None) is None:  # type: ignore[attr-defined]
+        return Limit(law)
+    if initial is None and isinstance(law, Equilibrium | Scattered):
+        return Limit(law, _environment(law, system.interaction))  # type: ignore[attr-defined]
+    return Limit(law, reference_size=max(2 * num_particles, _LEAST_REFERENCE))

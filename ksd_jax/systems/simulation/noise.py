@@ -1,0 +1,63 @@
+"""Counter-based normal draws: the noise of a step depends only on the seed, the step and the particle.
+
+This is JAX's own generator, Threefry-2x32, written out. On CPU `jax.random` runs its rounds as a loop
+over whole arrays, which alone would take longer than the rest of a step on the torus, and
+seconds to compile.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.kernels.fourier import cos_sin
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def threefry(seed: Array, left: Any, right: Any) -> tuple[Array, Array]:
+    """Encrypt two uint32 counters under a seed of shape (2,). Reference: Salmon et al. (2011)."""
+    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
+    left, right = left + keys[0], right + keys[1]
+    for block in range(1, 6):
+        for bits in _ROTATIONS[1 - block % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + keys[block % 3], right + (keys[(block + 1) % 3] + np.uint32(block))
+    return left, right
+
+
+def as_seed(key: Array) -> Array:
+    """The two words of a typed JAX key."""
+    return jax.random.key_data(key)[-2:]
+
+
+def as_key(seed: Array) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def derive(seed: Array, indices: Array) -> Array:
+    """A new seed for each uint32 index. No step has the counter that this uses."""
+    left, right = threefry(seed, indices[..., None], np.uint32(2**32 - 1))
+    return jnp.where(np.array([True, False]), left, right)
+
+
+def _uniforms(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> list[Array]:
+    words = threefry(seed, lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), step)
+    return [(lax.bitcast_convert_type(word >> 1, jnp.int32).astype(dtype) + 0.5) * 2.0**-31 for word in words]
+
+
+def uniform(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Draws in (0, 1). Both precisions give the same ones, to rounding."""
+    return jnp.minimum(_uniforms(seed, step, shape, dtype)[0], 1 - jnp.finfo(dtype).epsneg)
+
+
+def normal(seed: Array, step: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard normal draws, by the Box-Muller transform."""
+    radius, angle = _uniforms(seed, step, shape, dtype)
+    length = jnp.sqrt(-2 * jnp.log(radius)) + 2.0**-40
+    # XLA recomputes cheap operations for each of their users, generator and all, but keeps a quotient.
+    return length * length * cos_sin(angle)[0] / length

@@ -1,0 +1,105 @@
+"""Driving a batch of groups from the host: precision, the degree of interpolation, and runs that fail."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ksd_jax.core import devices
+from ksd_jax.core.pytree import PyTree
+from ksd_jax.kernels import Kernel
+from ksd_jax.kernels.fourier import Fourier
+from ksd_jax.pairwise import interpolation
+from ksd_jax.systems.simulation import forces, stepping
+from ksd_jax.systems.simulation.stepping import Fault, State, Stepper
+
+_LARGE_OFFSET = 100  # in standard deviations of the cloud
+
+
+class SimulationError(RuntimeError):
+    """A run blew up. `time` is the last moment at which it was sound."""
+
+    def __init__(self, message: str, time: float = np.nan) -> None:
+        super().__init__(message)
+        self.time = time
+
+
+def working_dtype(points: np.ndarray, dtype: Any) -> np.dtype:
+    """float64 for a cloud so far from the origin that float32 would round its steps away."""
+    spread = points.std(axis=0, dtype=float)
+    far = (spread > 0) & (np.abs(points.mean(axis=0, dtype=float)) > _LARGE_OFFSET * spread)
+    return np.dtype(np.float64 if far.any() else dtype)
+
+
+def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    return jax.enable_x64(True) if dtype == np.float64 else contextlib.nullcontext()
+
+
+def first_degree(interaction: Kernel | None, points: np.ndarray, count: int, dtype: Any) -> int:
+    """The degree of interpolation to start clouds of `count` particles with, for an interaction bound in float64."""
+    rest, dim = forces.without(interaction, Fourier), points.shape[1]
+    if rest is None or not interpolation.degree_from(1, rest, count, dim):
+        return 0
+    needed = interpolation.needed_degree(rest, points, interpolation.force_tolerance(dtype))
+    return interpolation.degree_from(needed, rest, count, dim)
+
+
+def map_groups(function: Callable[..., PyTree], groups: PyTree, *args: PyTree) -> PyTree:
+    """`function(groups, *args)`, with the groups divided among the devices. A lone group divides its pair sums."""
+    lone = len(jax.tree.leaves(groups)[0]) == 1
+    return function(groups, *args) if lone else devices.map_shares(function, groups, *args)
+
+
+def fetch(arrays: PyTree) -> PyTree:
+    """Copy to the host. Ctrl-C can end this wait, and not that of `device_get` alone."""
+    return jax.device_get(jax.block_until_ready(arrays))
+
+
+def _advance_group(state: State, stepper: Stepper, span: Array, budget: Array) -> tuple[State, Array]:
+    return stepper.advance(state, span, budget)
+
+
+@jax.jit
+def _advance(stepper: Stepper, states: State, span: Array, budget: Array) -> tuple[State, Array]:
+    """The groups, and the budget that each has left."""
+    return map_groups(jax.vmap(_advance_group, (0, None, None, None)), states, stepper, span, budget)
+
+
+next_interval = jax.jit(jax.vmap(stepping.next_interval))
+
+
+def _failure(stepper: Stepper, fault: int, time: float) -> SimulationError:
+    escape = "the potential does not confine the particles, or they left the region where it is finite"
+    if fault == Fault.VANISHING_STEP:
+        cause = f"no step is short enough to go on. Most likely {escape}."
+    else:
+        symptom = "its steps are unstable" if fault == Fault.UNSTABLE else "its particles are no longer finite"
+        cause = (
+            f"{symptom}. Either step_size={float(stepper.step_size):g} is too long for this system, so lower it "  # type: ignore[arg-type]
+            f"or leave it out, or {escape}."
+        )
+    return SimulationError(f"A run blew up at t = {time:.4g}: {cause}", time)
+
+
+def advance(
+    stepper: Stepper, degree: int, states: State, start: float, stop: float, budget: int
+) -> tuple[State, int, int, bool]:
+    """Step every group towards `stop`. Return them, the next degree, the budget left and whether all arrived."""
+    span = np.asarray(stop - start, states.elapsed.dtype)
+    if span == 0:
+        return states, degree, budget, True
+    states, left = _advance(stepper.replace(degree=int(degree)), states, span, np.int32(budget))
+    faults, elapsed, left = fetch((states.fault, states.elapsed, left))
+    if (failed := faults > Fault.INTERPOLATION).any():
+        first = np.where(failed, elapsed, np.inf).argmin()
+        raise _failure(stepper, faults[first], start + float(elapsed[first]))
+    arrived = elapsed >= span
+    # The degree rises only once no group can go on, so that results do not depend on the budget.
+    if faults.any() and (arrived | (faults > 0)).all():
+        rest = forces.without(stepper.dynamics.interaction, Fourier)
+        degree = interpolation.degree_from(2 * degree, rest, *states.clouds.interacting.shape[-2:])  # type: ignore[arg-type]
+        states = states._replace(fault=jax.device_put(np.zeros_like(faults)))
+    return states, degree, int(left.min()), bool(arrived.all())

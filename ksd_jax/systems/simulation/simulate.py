@@ -1,0 +1,212 @@
+"""One run of a system, alone or beside its independent copies."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.core.inputs import as_cloud, as_key
+from ksd_jax.core.pytree import PyTree, is_concrete
+from ksd_jax.core.tracing import Lifted, lift
+from ksd_jax.kernels.fourier import Fourier
+from ksd_jax.pairwise import interpolation
+from ksd_jax.runs.driver import Driver, require_memory
+from ksd_jax.systems.checks import check_forces
+from ksd_jax.systems.definitions import McKeanVlasov, System, as_system
+from ksd_jax.systems.simulation import forces, noise, runs, stepping
+from ksd_jax.systems.simulation.limits import Limit, mean_field_limit
+from ksd_jax.systems.simulation.stepping import Clouds, Fault, State, Stepper, make_stepper
+from ksd_jax.systems.times import as_times
+
+_RESOLUTION = 0.1
+_TRACED_DEGREES = {4: (40, 128), 8: (64, 192)}  # by the bytes in a float
+
+
+class Coupled(NamedTuple):
+    """What was observed of the interacting particles, and of their independent copies."""
+
+    interacting: PyTree
+    independent: PyTree
+
+
+@jax.jit
+def _start(stepper: Stepper, points: Array, key: Array | None, limit: Limit | None) -> State:
+    """A batch of one group of one run."""
+    seed = jnp.zeros(2, jnp.uint32) if key is None else noise.as_seed(key)
+    seeds, runs = noise.derive(seed, jnp.arange(3, dtype=jnp.uint32)), points[None]
+    clouds = (
+        Clouds(runs) if limit is None else Clouds(runs, runs, limit.reference(noise.as_key(seeds[2]), points.dtype))
+    )
+    return jax.tree.map(lambda leaf: leaf[None], stepper.start(clouds, seeds[:2]))
+
+
+@jax.jit
+def _record(stepper: Stepper, observe: Lifted, states: State) -> list[PyTree]:
+    dtype = observe.program.jaxpr.invars[-1].aval.dtype  # type: ignore[attr-defined]
+    clouds = (cloud[0, 0] for cloud in states.clouds[:2] if cloud is not None)
+    return [observe(stepper.dynamics.wrap(cloud.astype(dtype)).astype(dtype)) for cloud in clouds]
+
+
+@partial(jax.jit, static_argnames="degrees")
+def _run_traced(stepper: Stepper, observe: Lifted, states: State, times: Array, degrees: tuple[int, ...]) -> PyTree:
+    """The whole run as one program. Each degree of interpolation takes over where the one before gives up."""
+
+    def interval(state: State, span: Array) -> tuple[State, PyTree]:
+        for degree in degrees:
+            state = state._replace(fault=jnp.where(state.fault == Fault.INTERPOLATION, 0, state.fault))
+            state, _ = stepper.replace(degree=degree).advance(state, span, jnp.int32(2**31 - 1))
+        clouds = jax.tree.map(lambda cloud: jnp.where(state.fault == Fault.NONE, cloud, jnp.nan)[None], state.clouds)
+        return stepping.next_interval(state), _record(stepper, observe, state._replace(clouds=clouds))
+
+    spans = jnp.diff(times, prepend=0).astype(states.elapsed.dtype)
+    return lax.scan(interval, jax.tree.map(lambda leaf: leaf[0], states), spans)[1]
+
+
+def _traced_degrees(stepper: Stepper, points: Array) -> tuple[int, ...]:
+    rest = forces.without(stepper.dynamics.interaction, Fourier)
+    ladder = _TRACED_DEGREES[points.dtype.itemsize] if rest else ()
+    return (*filter(None, (interpolation.degree_from(degree, rest, *points.shape) for degree in ladder)), 0)  # type: ignore[arg-type]
+
+
+def _run_on_host(
+    stepper: Stepper, observe: Lifted, states: State, times: np.ndarray, degree: int, progress: bool
+) -> PyTree:
+    records: dict[int, PyTree] = {}
+    edges = np.concatenate([[0], times])
+
+    def advance(run: tuple[State, int, int], budget: int) -> tuple[State, int, int]:
+        states, degree, index = run
+        while budget > 0 and index < len(times):
+            start, stop = edges[index : index + 2]
+            states, degree, budget, arrived = runs.advance(stepper, degree, states, start, stop, budget)
+            if arrived:
+                records[index] = jax.device_get(_record(stepper, observe, states))
+                states, index = runs.next_interval(states), index + 1
+        return states, degree, index
+
+    def stacked() -> PyTree:
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *records.values())
+
+    percent = lambda run: int(100 * (edges[run[2]] + np.asarray(run[0].elapsed)[0]) / (times[-1] or 1))
+    Driver(None, progress=progress).run(
+        "Simulating",
+        advance,
+        (states, degree, 0),
+        count=percent,
+        total=100,
+        finished=lambda run: run[2] == len(times),
+        unit="%",
+        salvage=lambda _: _unpack(stacked()) if records else None,
+    )
+    return stacked()
+
+
+def _unpack(records: list[PyTree]) -> PyTree:
+    return jax.device_put(records[0] if len(records) == 1 else Coupled(*records))
+
+
+def _simulate(
+    system: System,
+    particles: Any,
+    times: Any,
+    key: Any,
+    find_limit: Callable[[int], Limit] | None,
+    step_size: Any,
+    method: str | None,
+    observe: Callable[[Any], PyTree] | None,
+    progress: bool,
+) -> PyTree:
+    system, times, (points, layout) = as_system(system), as_times(times), as_cloud(particles)
+    if len(layout.shapes) > 1 or len(layout.shapes[0]) > 1:
+        raise ValueError(f"particles must be one array of shape (N, d), got {jax.tree.map(np.shape, particles)}.")
+    limit = find_limit and find_limit(len(points))
+    if key is None and (isinstance(system, McKeanVlasov) or (limit and limit.reference_size)):
+        raise TypeError("This run is random, so it needs a key, such as key=jax.random.key(0).")
+    key = None if key is None else as_key(key)
+    observer = lift(lambda cloud: (observe or (lambda x: x))(layout.unflatten(cloud)), points)
+    record_bytes = sum(v.aval.size * v.aval.dtype.itemsize for v in observer.program.jaxpr.outvars)  # type: ignore[attr-defined]
+    size = (1 + bool(limit)) * (12 * points.nbytes + 3 * len(times) * record_bytes)
+    require_memory(size, f"{len(points):,} particles at {len(times):,} times", "Ask for fewer times, or pass observe=.")
+
+    def prepare(dtype: Any) -> tuple[Stepper, State]:
+        sizes = (len(points), *([limit.reference_size] if limit and limit.reference_size else []))
+        dynamics = system.bind(points.shape[1], dtype, sizes)
+        stepper = make_stepper(dynamics, dtype, step_size, method, _RESOLUTION, limit and limit.environment)
+        return stepper, _start(stepper, points.astype(dtype), key, limit.bind(dtype) if limit else None)
+
+    stepper, states = prepare(points.dtype)
+    if not is_concrete(stepper, states, observer, times):
+        return _unpack(_run_traced(stepper, observer, states, times, _traced_degrees(stepper, points)))
+    values = np.asarray(points)
+    dtype = runs.working_dtype(values, points.dtype)
+    degree = runs.first_degree(check_forces(system, values).interaction, values, len(values), dtype)
+    with runs.precision(dtype):
+        if dtype != points.dtype:
+            stepper, states = prepare(dtype)
+        records = _run_on_host(stepper, observer, states, times, degree, progress)
+    return _unpack(records)
+
+
+def simulate(
+    system: System,
+    particles: Any,
+    times: Any,
+    *,
+    key: Any = None,
+    step_size: float | None = None,
+    method: str | None = None,
+    observe: Callable[[Any], PyTree] | None = None,
+    progress: bool = True,
+) -> PyTree:
+    """Run a system from time 0, and return its particles at each of `times`, of shape (len(times), N, d).
+
+    A step costs O(N) for a `Fourier` interaction and for a smooth one in one or two dimensions, and
+    O(N^2) otherwise. Memory is O(N). It works under `jit`, `vmap` and `jvp`; there the forces go
+    unchecked, and a run that blows up gives NaN from then on.
+
+    Args:
+        system: A `McKeanVlasov`, a `GradientFlow` or a `KSDFlow`.
+        particles: The start, of shape (N, d), or (N,) on the line. On a torus, results lie in [0, period).
+        times: Sorted and not negative. Each is hit exactly.
+        key: The source of the noise. A flow needs none.
+        step_size: The longest step. By default steps adapt, at about a tenth of the fastest time scale.
+        method: "heun" (weak order 2) for a noisy system and "rk4" for a flow by default, or "euler".
+        observe: A function of the particles, whose values are recorded in their place.
+        progress: Whether a long run shows a bar.
+
+    Raises:
+        SimulationError: If the run blows up. The message says when.
+        Interrupted: On Ctrl-C, with the records so far.
+
+    >>> from ksd_jax.systems import GradientFlow
+    >>> path = simulate(GradientFlow(lambda x: x**2 / 2), [[1.0], [2.0]], [0.0, np.log(2)])
+    >>> [round(float(x), 3) for x in path[-1, :, 0]]
+    [0.5, 1.0]
+    """
+    return _simulate(system, particles, times, key, None, step_size, method, observe, progress)
+
+
+def simulate_coupled(
+    system: System,
+    particles: Any,
+    times: Any,
+    *,
+    key: Any = None,
+    initial: Any = None,
+    step_size: float | None = None,
+    method: str | None = None,
+    observe: Callable[[Any], PyTree] | None = None,
+    progress: bool = True,
+) -> Coupled:
+    """`simulate`, beside the independent baseline: copies with the same start and the same noise.
+
+    The copies feel the force of the mean-field limit mu_t, and not that of one another. `initial` is
+    mu_0, the law that `particles` were drawn from; the default is the system's equilibrium. Away from
+    equilibrium, a separate cloud of max(2 N, 512) particles stands in for mu_t.
+    """
+    find_limit = partial(mean_field_limit, system, initial)
+    return _simulate(system, particles, times, key, find_limit, step_size, method, observe, progress)

@@ -1,0 +1,1 @@
+"""The target law: its density, bounds and draws, and the geometry that they show."""

@@ -1,0 +1,114 @@
+"""Box constraints, as a smooth map from all of R^d onto the open box."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.core.inputs import Layout
+from ksd_jax.core.pytree import Module, PyTree
+
+_INSET = 1e-2  # how far inside a start on the boundary is moved: absolute, or as a share of a finite interval
+
+
+def _spread(bound: PyTree, layout: Layout, missing: float) -> np.ndarray:
+    """One value for each flat coordinate, from a scalar or a pytree prefix of the position."""
+    position = layout.unflatten(np.zeros(layout.size))
+
+    def fill(value: Any, part: PyTree) -> list[np.ndarray]:
+        if isinstance(part, np.ndarray):
+            entries = np.array(value, object)
+            return [np.broadcast_to(np.where(entries == None, missing, entries).astype(float), part.shape)]  # noqa: E711
+        node: Any
+        children, node = jax.tree.flatten(part, is_leaf=lambda child: child is not part)
+        whole = value is None or jax.tree_util.all_leaves([value])
+        values = [value] * len(children) if whole else node.flatten_up_to(value)
+        return [leaf for pair in zip(values, children, strict=True) for leaf in fill(*pair)]
+
+    try:
+        filled = fill(bound, position)
+    except (TypeError, ValueError) as error:
+        shapes = jax.tree.map(np.shape, position)
+        raise ValueError(
+            f"Each of bounds=(lower, upper) must be a scalar or match the position, whose shapes are {shapes}; got "
+            f"{bound!r}. Give every parameter an entry, with None or an infinity for a free end."
+        ) from error
+    return np.concatenate([np.ravel(leaf) for leaf in filled])
+
+
+class Bounds(Module):
+    """A half-line is reached by an exponential, and an interval by a logistic function."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @classmethod
+    def parse(cls, bounds: Any, layout: Layout) -> "Bounds":
+        if bounds is None:
+            bounds = None, None
+        if isinstance(bounds, dict) or not hasattr(bounds, "__len__") or len(bounds) != 2:
+            raise ValueError(f"bounds must be a pair (lower, upper), not one pair per parameter; got {bounds!r}.")
+        lower, upper = _spread(bounds[0], layout, -np.inf), _spread(bounds[1], layout, np.inf)
+        for j in np.flatnonzero(~(lower < upper))[:1]:
+            raise ValueError(f"bounds need lower < upper, but {layout.names[j]} has ({lower[j]}, {upper[j]}).")
+        in_pairs = type(bounds) is not tuple or all(type(side) is tuple for side in bounds)
+        in_pairs &= layout.shapes == ((2,),) and lower[0] < lower[1] != upper[0] < upper[1]
+        if in_pairs:
+            raise ValueError(
+                f"bounds={bounds!r} is ambiguous: it may be one pair for each coordinate. Write a tuple of two "
+                "lists, ([lower_0, lower_1], [upper_0, upper_1])."
+            )
+        return cls(lower, upper)
+
+    @property
+    def _sides(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Which coordinates have one finite end and which two, that end, and the signed width."""
+        below, above = np.isfinite(self.lower), np.isfinite(self.upper)
+        anchor = np.where(below, self.lower, np.where(above, self.upper, 0))
+        width = np.where(below & above, self.upper - anchor, np.where(below, 1, -1))
+        return below ^ above, below & above, anchor, width
+
+    @property
+    def are_free(self) -> bool:
+        return not (np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
+
+    def inside(self, points: Any, xp: Any = np) -> Any:
+        """Pull points that rounding put on the boundary back into the open box, at their own precision."""
+        lower, upper = (end.astype(points.dtype) for end in (self.lower, self.upper))
+        tiny = np.finfo(points.dtype).tiny  # XLA flushes anything smaller to zero
+        lower, upper = np.nextafter(lower, upper) + tiny, np.nextafter(upper, lower) - tiny
+        return xp.where(points < lower, lower, xp.where(points > upper, upper, points))
+
+    def constrain(self, free: Any, xp: Any = np) -> Any:
+        """Map into the box, with NumPy or with `jax.numpy`."""
+        if self.are_free:
+            return free
+        half, both, anchor, width = self._sides
+        offset = xp.exp(xp.where(both, -xp.logaddexp(0, -free), xp.where(half, free, 0)))
+        return self.inside(xp.where(half | both, anchor + width * offset, free), xp)
+
+    def crowding(self, points: np.ndarray) -> np.ndarray:
+        """For each coordinate, the share of constrained points that float64 can barely tell from a bound."""
+        near = lambda end: np.abs(points - end) < 1e3 * np.maximum(np.spacing(np.abs(end)), np.finfo(float).tiny)
+        return np.mean(near(self.lower) | near(self.upper), axis=0)
+
+    def log_jacobian(self, free: Array) -> Array | float:
+        """The log-determinant of `constrain`, up to a constant."""
+        if self.are_free:
+            return 0.0
+        half, both, *_ = self._sides
+        return jnp.sum(jnp.where(both, free - 2 * jnp.logaddexp(0, free), half * free))
+
+    def release(self, point: np.ndarray, names: list[str]) -> np.ndarray:
+        """The inverse of `constrain` at a start, which may lie on the boundary."""
+        for j in np.flatnonzero((point < self.lower) | (point > self.upper))[:1]:
+            raise ValueError(
+                f"initial_position is outside bounds: {names[j]} is {point[j]}, and must lie between {self.lower[j]} "
+                f"and {self.upper[j]}."
+            )
+        half, both, anchor, width = self._sides
+        offset = np.where(half | both, (point - anchor) / width, 0.5)
+        offset = np.where(offset <= 0, _INSET, np.where(both & (offset >= 1), 1 - _INSET, offset))
+        return np.where(half | both, np.log(offset) - np.log1p(-offset * both), point)
