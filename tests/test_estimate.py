@@ -129,7 +129,7 @@ def test_results_do_not_depend_on_the_budget_when_the_degree_rises(monkeypatch):
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     path = tmp_path / "run.npz"
     script = (
-        "import sys, ksd_jax.driver, test_estimate; ksd_jax.driver._SAVE_SECONDS = 0;"
+        "import sys, ksd_jax.runs.driver, test_estimate; ksd_jax.runs.driver._SAVE_SECONDS = 0;"
         "test_estimate.estimate(num_runs=1600, checkpoint=sys.argv[1])"
     )
     with subprocess.Popen([sys.executable, "-c", script, path], cwd=Path(__file__).parent) as process:
