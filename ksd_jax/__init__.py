@@ -12,7 +12,7 @@ from ksd_jax.kernels.fourier import Fourier
 from ksd_jax.runs.driver import Interrupted
 from ksd_jax.runs.result import Result, SamplingError, Status
 from ksd_jax.runs.storage import load, save
-from ksd_jax.sampling import sample
+from ksd_jax.sampling import chain_algorithm, sample
 from ksd_jax.tools.points import stein_points
 from ksd_jax.tools.reweighting import reweight
 from ksd_jax.tools.thinning import thin
@@ -31,6 +31,7 @@ __all__ = [
     "SamplingError",
     "Status",
     "bandwidth",
+    "chain_algorithm",
     "descend",
     "descend_mmd",
     "fluctuation",

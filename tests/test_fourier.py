@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ksd_jax as kj
-from ksd_jax.kernels.fourier import Fourier, cos_sin
+from ksd_jax.core.trigonometry import cos_sin
+from ksd_jax.kernels.fourier import Fourier
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -179,7 +179,7 @@ def test_a_score_from_outside_jax_is_enough():
     outside = lambda x: jax.pure_callback(np.negative, x, x, vmap_method="expand_dims")
     log_density.defvjp(lambda x: (standard_normal(x), outside(x)), lambda score, cotangent: (score * cotangent,))
     result = kj.sample(log_density, np.ones(2), key=KEY)
-    assert not result.diagnostics["polished"]
+    assert result.diagnostics["polished"]
     assert_beats_independent_draws(result.particles, targets.gaussian(2).draw)
 
 

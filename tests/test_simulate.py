@@ -7,7 +7,8 @@ from scipy import integrate, stats
 
 import ksd_jax as kj
 from ksd_jax import kernels, systems
-from ksd_jax.systems.simulation import forces, noise, runs
+from ksd_jax.core import noise
+from ksd_jax.systems.simulation import forces, runs
 
 KEY = jax.random.key(0)
 SPRING = lambda x: jnp.sum(x**2) / 2

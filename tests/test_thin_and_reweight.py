@@ -150,8 +150,7 @@ def test_whitening_is_exact_for_a_gaussian_from_biased_draws():
     rng = np.random.default_rng(0)
     root, x = rng.normal(size=(4, 4)), rng.exponential(size=(50, 4))
     frame = geometry.whiten(x, -x @ np.linalg.inv(root @ root.T))
-    for axes in (frame.axes, frame.unrotated().axes):
-        np.testing.assert_allclose(axes @ axes.T, root @ root.T, rtol=1e-8)
+    np.testing.assert_allclose(frame.matrix @ frame.matrix.T, root @ root.T, rtol=1e-8)
 
 
 def test_float32_with_a_large_offset(float32):

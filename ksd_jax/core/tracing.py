@@ -96,6 +96,11 @@ class Program:
         return [equation for equation, _ in _walk(self.jaxpr.eqns)]
 
     @cached_property
+    def primitives(self) -> frozenset[str]:
+        """The names of the primitives that it uses, at every depth."""
+        return frozenset(equation.primitive.name for equation in self.equations)
+
+    @cached_property
     def has_foreign_rules(self) -> bool:
         """Whether a derivative rule comes from outside JAX. It may capture data that the program does not show."""
         rules = (v for e in self.equations for v in e.params.values() if isinstance(v, linear_util.WrappedFun))
@@ -118,7 +123,7 @@ class Program:
         """The floats in the largest intermediate value: the memory that `vmap` multiplies."""
         return max(size for size, _ in self._sizes)
 
-    @property
+    @cached_property
     def work(self) -> int:
         """The floats that one call computes: a measure of its time that is the same on every machine."""
         return sum(size * repeats for size, repeats in self._sizes)
@@ -152,7 +157,7 @@ def _checked_indices() -> Iterator[None]:
         jax.config.update("jax_check_static_indices", previous)
 
 
-def _trace(function: Callable[..., PyTree], *args: PyTree, bound: tuple[jax.Array, ...] = ()) -> Lifted:
+def trace(function: Callable[..., PyTree], *args: PyTree, bound: tuple[jax.Array, ...] = ()) -> Lifted:
     """Trace `function(*bound, *args)`. The result takes `args`, and counts `bound` among what it captured."""
     with jax.default_matmul_precision("highest"), _checked_indices(), jax.sharding.use_abstract_mesh(_NO_MESH):
         # The lambda is new each time, which keeps JAX from answering out of its own tracing cache.
@@ -167,7 +172,7 @@ def _transformed(transform: Callable[[Lifted], Callable[..., PyTree]], lifted: L
     """Trace a transformation of a lifted function. What that captured comes last in what this one captures."""
     count = len(lifted.captured)
     function = lambda *flat: transform(lifted.replace(captured=flat[:count]))(*flat[count:])
-    return _trace(function, *args, bound=lifted.captured)
+    return trace(function, *args, bound=lifted.captured)
 
 
 def _hidden(lifted: Lifted, args: PyTree, orders: int = 2) -> Hashable:
@@ -189,7 +194,7 @@ def _hidden(lifted: Lifted, args: PyTree, orders: int = 2) -> Hashable:
 
 def lift(function: Callable[..., PyTree], *args: PyTree) -> Lifted:
     """Trace `function` on arrays or `ShapeDtypeStruct`s, with its matrix products in full precision."""
-    lifted = _trace(function, *args)
+    lifted = trace(function, *args)
     program = lifted.program
     if (hidden := _hidden(lifted, args)) is not None:
         program = Program(program.jaxpr, program.output, len(lifted.captured), hidden)
@@ -207,7 +212,7 @@ def _differentiated(program: Program, x64: bool) -> tuple[Program, tuple[jax.Arr
 
 def lift_with_gradient(function: Callable[[jax.Array], jax.Array], point: jax.ShapeDtypeStruct) -> Lifted:
     """`lift(jax.value_and_grad(function), point)`, with the costly differentiation done once for each program."""
-    forward = _trace(function, point)
+    forward = trace(function, point)
     if forward.program.has_foreign_rules:
         return lift(jax.value_and_grad(function), point)
     program, constants = _differentiated(forward.program, jax.enable_x64.value)

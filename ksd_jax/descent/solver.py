@@ -40,9 +40,6 @@ def _take_steps(flow: Flow, state: State, budget: Array, record: bool) -> tuple[
 
 
 _advance = jax.jit(_take_steps, static_argnames="record")
-# Where XLA still has its older CPU emitters, they compile this loop in half the time, and run it a third slower.
-_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_advance_briefly = jax.jit(_take_steps, static_argnames="record", compiler_options=_OLDER_EMITTERS)
 
 
 class Run(NamedTuple):
@@ -61,14 +58,12 @@ def drive(
     stage: str,
     max_steps: int,
     record: bool = False,
-    brief: bool = False,
 ) -> Run:
-    """Step until the flow stops by itself or has taken `max_steps` steps. A `brief` run favours its compilation."""
-    take_steps = _advance_briefly if brief else _advance
+    """Step until the flow stops by itself or has taken `max_steps` steps."""
 
     def advance(run: Run, budget: int) -> Run:
         first = int(run.state.steps)
-        state, losses, path = take_steps(flow, run.state, np.int32(min(budget, max_steps - first)), record)
+        state, losses, path = _advance(flow, run.state, np.int32(min(budget, max_steps - first)), record)
         taken = int(state.steps) - first
         recorded = (np.concatenate([a, np.asarray(b)[:taken]]) for a, b in ((run.losses, losses), (run.path, path)))
         return Run(state, *recorded)

@@ -230,7 +230,7 @@ def goodness_of_fit(
     if kernel is None:
         support.check_edges(draws, scores)
         frame = geometry.whiten(points.astype(np.float64), scores.astype(np.float64), count < 10 * dim * time)
-        points, scores = frame.points(points), frame.scores(scores)
+        points, scores = frame.apply(points, scores)
         kernel = [kernels.IMQ(scale * math.sqrt(2 * dim)) for scale in _LENGTH_SCALES]
     family = list(kernel) if isinstance(kernel, Sequence) else [kernel]
     if not family:

@@ -12,6 +12,7 @@ from ksd_jax.target import geometry, support
 from ksd_jax.target.bounds import Bounds
 from ksd_jax.target.density import LogDensity
 from ksd_jax.target.draws import Draws, GivenScores, as_draws
+from ksd_jax.target.whitening import Frame
 
 
 @jax.jit
@@ -47,7 +48,7 @@ class Problem(NamedTuple):
     scores: np.ndarray
     modes: np.ndarray
     shares: np.ndarray
-    frame: geometry.Frame | None
+    frame: Frame | None
 
 
 def pose(draws: Draws, scores: np.ndarray, adapt: bool) -> Problem:
@@ -56,7 +57,9 @@ def pose(draws: Draws, scores: np.ndarray, adapt: bool) -> Problem:
     if not adapt:
         return Problem(points, scores, np.zeros(len(points), np.int8), np.ones(1), None)
     support.check_coverage(draws, scores)
-    shape = geometry.survey(points, scores)
-    return Problem(
-        shape.frame.points(points), shape.frame.scores(scores), shape.modes(points), shape.shares, shape.frame
-    )
+    return whitened(geometry.survey(points, scores), points, scores)
+
+
+def whitened(shape: geometry.Geometry, points: np.ndarray, scores: np.ndarray) -> Problem:
+    """Draws in a surveyed frame, in their own dtype."""
+    return Problem(*shape.frame.apply(points, scores), shape.modes(points), shape.shares, shape.frame)

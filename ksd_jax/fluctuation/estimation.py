@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ksd_jax.core import devices
+from ksd_jax.core import devices, noise
 from ksd_jax.core.inputs import as_count, as_key
 from ksd_jax.core.pytree import is_concrete
 from ksd_jax.fluctuation import norms
@@ -25,7 +25,7 @@ from ksd_jax.runs.driver import Driver, Interrupted, require_memory
 from ksd_jax.runs.storage import PathLike
 from ksd_jax.systems.checks import check_forces, check_no_wall, pilot_draws
 from ksd_jax.systems.definitions import KSDFlow, System, as_system
-from ksd_jax.systems.simulation import noise, runs
+from ksd_jax.systems.simulation import runs
 from ksd_jax.systems.simulation.limits import Limit, mean_field_limit
 from ksd_jax.systems.simulation.stepping import Clouds, State, Stepper, make_stepper
 from ksd_jax.systems.times import as_times

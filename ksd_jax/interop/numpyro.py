@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from ksd_jax.core.inputs import as_key
+from ksd_jax.core.inputs import as_key, is_literal_array
 from ksd_jax.runs.driver import Interrupted
 from ksd_jax.runs.result import Result, SamplingError
 from ksd_jax.runs.storage import PathLike
@@ -64,13 +65,16 @@ def sample_numpyro(
     *args: Any,
     key: Array,
     num_particles: int = 256,
+    starts: Sites | None = None,
+    max_seconds: float | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Result:
     """`sample` for `model(*args, **kwargs)`. The particles are a dict of constrained and deterministic sites.
 
-    The result's `ksd` and `history` refer to the unconstrained coordinates.
+    The result's `ksd` and `history` refer to the unconstrained coordinates. `starts` holds values of every latent
+    site, as the model sees them, along a leading axis.
 
     >>> import numpyro
     >>> model = lambda: numpyro.sample("rate", numpyro.distributions.Gamma(3.0, 1.0))
@@ -80,6 +84,7 @@ def sample_numpyro(
     target = from_numpyro(model, *args, key=key, **kwargs)
     constrained = lambda result: result.replace(particles=target.constrain(result.particles))
     options: dict[str, Any] = {"num_particles": num_particles, "checkpoint": checkpoint, "progress": progress}
+    options |= {"starts": starts and target.unconstrain(jax.tree.map(jnp.asarray, starts, is_leaf=is_literal_array)), "max_seconds": max_seconds}
     try:
         return constrained(sample(target.log_density, target.initial_position, key=key, **options))
     except (SamplingError, Interrupted) as error:

@@ -31,6 +31,14 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
+class OutOfTime(Exception):
+    """The time limit passed. `state` is the last whole state, which the checkpoint holds too."""
+
+    def __init__(self, state: Any = None) -> None:
+        super().__init__("The time limit passed.")
+        self.state = state
+
+
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse at once a request for more bytes than the machine has."""
     available = psutil.virtual_memory().total
@@ -65,12 +73,21 @@ class Driver:
             made for anything else is refused.
         checkpoint: The file to resume from and to write, if any.
         progress: Whether a long run shows a bar.
+        max_seconds: After this time from now, a stage that is not finished raises `OutOfTime`.
     """
 
-    def __init__(self, problem: PyTree, checkpoint: storage.PathLike | None = None, progress: bool = True) -> None:
-        self._path, self._progress = checkpoint, progress
+    def __init__(
+        self,
+        problem: PyTree,
+        checkpoint: storage.PathLike | None = None,
+        progress: bool = True,
+        max_seconds: float = math.inf,
+    ) -> None:
+        self._path, self._progress, self._max_seconds = checkpoint, progress, max_seconds
+        self._bar: Any = None
+        self._deadline = math.inf
         self._started = time.monotonic()
-        self._saved = self._save_cost = 0.0
+        self._saved = self._save_cost = self._drawn = 0.0
         self._arrays: dict[str, np.ndarray] = {}
         if checkpoint is None:
             return
@@ -88,6 +105,14 @@ class Driver:
     def _clock(self) -> float:
         return devices.agreed(time.monotonic() - self._started)
 
+    def pulse(self) -> None:
+        """From inside a long unit of work: keep the bar's clock moving, and leave if the time is up."""
+        if self._bar is not None and time.monotonic() - self._drawn > _CHUNK_SECONDS:
+            self._drawn = time.monotonic()
+            self._bar.refresh()
+        if self._deadline < math.inf and self._clock() > self._deadline:
+            raise OutOfTime
+
     def run(
         self,
         stage: str,
@@ -99,30 +124,41 @@ class Driver:
         finished: Callable[[State], bool] | None = None,
         unit: str = "step",
         salvage: Callable[[State], Any] = lambda state: state,
+        describe: Callable[[State], str] = lambda state: "",
+        time_share: float = 1.0,
     ) -> State:
         """Call `advance(state, budget)` until `finished(state)`, with budgets that keep each call short.
 
         `advance` does at most `budget` units of work, and the outcome must not depend on how the work
         is divided. The state is a pytree of arrays with a fixed structure; their shapes may change. By
         default it is finished when its `count` is `total`. Ctrl-C raises `Interrupted`, with `salvage` of
-        the last whole state.
+        the last whole state. The bar shows `describe` of the state. The stage may last until `time_share`
+        of the time limit has passed.
         """
         state, budget = self._restore(stage, state), 1
         quiet = max(0.1, _QUIET_SECONDS - self._clock())
         options = {"desc": stage, "total": total, "unit": unit, "delay": quiet, "leave": False}
         try:
             with tqdm(initial=count(state), disable=not self._progress, **options) as bar:
+                self._bar, self._drawn, self._deadline = bar, time.monotonic() + quiet, time_share * self._max_seconds
                 while not (count(state) == total if finished is None else finished(state)):
-                    start = self._clock()
+                    if (start := self._clock()) > self._deadline:
+                        raise OutOfTime
                     state = jax.block_until_ready(advance(state, budget))
                     now = self._clock()
                     budget = min(math.ceil(budget * min(8, _CHUNK_SECONDS / max(now - start, 1e-6))), 2**20)
+                    bar.set_postfix_str(describe(state), refresh=False)
                     bar.update(count(state) - bar.n)
                     if self._is_time_to_save(now):
                         self._save(stage, state)
         except KeyboardInterrupt:
             self._save(stage, state)
             raise Interrupted(salvage(state)) from None
+        except OutOfTime:
+            self._save(stage, state)
+            raise OutOfTime(state) from None
+        finally:
+            self._bar, self._deadline = None, math.inf
         self._save(stage, state)
         return state
 

@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 4
     INTERRUPTED = 5
     REFUSED = 6
+    TIME_LIMIT = 7
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -36,6 +37,7 @@ class Status(enum.IntEnum):
             Status.NON_FINITE: "The next step was not finite. These are the last finite particles.",
             Status.INTERRUPTED: "The run was interrupted. These are the particles at that moment.",
             Status.REFUSED: "These particles failed verification, and are not a sample of the target.",
+            Status.TIME_LIMIT: "The run used all its time, short of its usual precision. Raise max_seconds.",
         }[self]
 
 

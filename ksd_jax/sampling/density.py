@@ -1,18 +1,23 @@
-"""The density as the sampler sees it: unconstrained, in float64, and callable from the host."""
+"""The density as the sampler sees it: unconstrained, in float64, and safe to probe from the host."""
 
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from ksd_jax.core.compiling import ahead, side_by_side
 from ksd_jax.core.inputs import Layout
-from ksd_jax.core.tracing import lift, scalar_valued
+from ksd_jax.core.interpreting import with_bounded_loops
+from ksd_jax.core.tracing import lift, scalar_valued, trace
+from ksd_jax.sampling import quantities
+from ksd_jax.sampling.chains.ensemble import Model
+from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target.bounds import Bounds
-from ksd_jax.target.density import LogDensity, Target, as_target, evaluate
-
-_BATCH_WORK = 2**19  # about what the dispatch of a call costs
+from ksd_jax.target.density import LogDensity, Target, as_target
 
 
 class Refusal(Exception):
@@ -23,49 +28,116 @@ class Refusal(Exception):
         self.points = np.atleast_2d(points)
 
 
-def unconstrained_target(log_density: LogDensity, layout: Layout, bounds: Bounds, dtype: Any) -> Target:
-    """Trace the density of the free coordinates in float64, whatever the user's setting.
+def unconstrained(log_density: LogDensity, layout: Layout, bounds: Bounds, dtype: Any, widen: bool = True) -> Model:
+    """Trace a model over float64 free coordinates. Unless it is to `widen`, it computes in `dtype` inside.
 
-    In float32 a log-density of 1e7 is only known to the nearest whole number, which no acceptance test
-    survives. A function that only traces in its own precision, or whose random draws would change
-    with it, keeps that precision inside.
+    In float32 a log-density of 1e7 is only known to the nearest whole number, which no acceptance test survives. So
+    it is widened by default, unless it only traces in its own precision or its random draws would change.
     """
     scalar = scalar_valued(log_density, "log_density")
+    on_flat = lambda flat: scalar(layout.unflatten(flat))
 
-    def trace(function: Any) -> Target:
-        def density(free: Array) -> Array:
-            return function(bounds.constrain(free, jnp)) + bounds.log_jacobian(free)
+    def build(function: Callable[[Array], Array]) -> Model:
+        density = lambda free: function(bounds.constrain(free, jnp)) + bounds.log_jacobian(free)
+
+        def observe(free: Array) -> Array:
+            point = bounds.constrain(free, jnp)
+            return jnp.concatenate([point, *(value.astype(point.dtype) for value in quantities.derived(plain, point))])
 
         with jax.enable_x64(True):
-            flat = Layout(jax.tree.structure(0), ((layout.size,),))
-            return as_target(density, flat, np.float64).replace(layout=layout)
+            example = jax.ShapeDtypeStruct((layout.size,), np.float64)
+            plain = trace(function, example)
+            target = as_target(density, Layout(jax.tree.structure(0), (example.shape,)), example.dtype)
+            return Model(target.replace(layout=layout), lift(observe, example))
 
-    on_flat = lambda flat: scalar(layout.unflatten(flat))
     try:
-        target = trace(on_flat)
-        draws = any(e.primitive.name == "random_bits" for e in target.value_and_score.program.equations)
-        if not draws or dtype == np.float64:
-            return target
+        if widen or dtype == np.float64:
+            model = build(on_flat)
+            if dtype == np.float64 or "random_bits" not in model.target.value_and_score.program.primitives:
+                return model
     except ValueError:
         pass  # the trace below raises again if the cause was not the precision
     native = lift(on_flat, jax.ShapeDtypeStruct((layout.size,), dtype))
-    return trace(lambda flat: native(flat.astype(dtype)))
+    return build(lambda flat: native(flat.astype(dtype)).astype(flat.dtype))
+
+
+def _evaluate(target: Target, batches: Array, count: Array, limit: Array) -> tuple[Array, Array]:
+    """The first `count` batches of points. A batch of one has its `while` loops bounded by `limit`."""
+
+    def one(index: Array, outputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        if batches.shape[1] == 1:
+            values, scores = (a[None] for a in with_bounded_loops(target.value_and_score, limit, batches[index, 0]))
+        else:
+            values, scores = target.evaluate(batches[index])
+        return outputs[0].at[index].set(values), outputs[1].at[index].set(scores)
+
+    return lax.fori_loop(np.int32(0), count, one, (jnp.zeros_like(batches[..., 0]), jnp.zeros_like(batches)))
 
 
 class Density:
-    """Evaluates any number of points through one executable."""
+    """Evaluates any number of points through one executable, however far from the mass they are.
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.names = target, target.layout.names
-        self.cost = target.value_and_score.program.work
-        self._batch = int(np.clip(_BATCH_WORK // self.cost, 16, 512))
+    A solver may run without end at an absurd parameter, or raise. Such a point counts as outside the support.
+    """
+
+    def __init__(self, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
+        program, dim = target.value_and_score.program, target.layout.size
+        self.target, self.names, self._pulse = target, target.layout.names, pulse
+        self.cost = program.work * (SETTINGS.loop_cost if "while" in program.primitives else 1)
+        self.calls_out = any("callback" in name for name in program.primitives)  # to code that nothing can bound
+        alone = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty and not self.calls_out
+        self.num_threads = SETTINGS.threads if alone else 1
+        self.evaluations, self.is_cheap = 0, program.work < SETTINGS.quick_work
+        # Points with `while` loops go one by one, so that none waits for another.
+        size = 1 if "while" in program.primitives else int(np.clip(SETTINGS.batch_work // 4 // self.cost, 8, 32))
+        self._shape = max(1, min(SETTINGS.host_floats // dim, 16 * SETTINGS.batch_work // self.cost, 1024) // size), size, dim
+        self._batch = self._shape[0] * size
+        self._loop_limit = np.int32(SETTINGS.least_loop_limit)
+        self._compiled = ahead(_evaluate, target, np.zeros(self._shape), np.int32(0), self._loop_limit, quick=self.is_cheap)
+
+    def calibrate(self, point: np.ndarray) -> float:
+        """Let loops run several times as long as they need at a plausible point. Errors there are the user's to see."""
+        limit, has_loops = SETTINGS.least_loop_limit // 4, "while" in self.target.value_and_score.program.primitives
+        while True:
+            values, scores = self._rows(point[None], np.int32(limit))
+            if not has_loops or np.isfinite(values + scores.sum()) or limit >= SETTINGS.most_loop_limit:
+                self._loop_limit = max(self._loop_limit, np.int32(SETTINGS.loop_margin * limit))
+                return float(values[0])
+            limit *= 2
+
+    def _rows(self, rows: np.ndarray, limit: np.int32) -> tuple[np.ndarray, np.ndarray]:
+        (count, dim), size = rows.shape, self._shape[1]
+        padded = np.zeros((self._batch, dim))
+        padded[:count], padded[count : count + size] = rows, rows[-1]
+        values, scores = self._compiled(self.target, padded.reshape(self._shape), np.int32(-(-count // size)), limit)
+        return np.asarray(values).ravel()[:count], np.asarray(scores).reshape(-1, dim)[:count]
+
+    def _guarded(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        try:
+            return [self._rows(rows, self._loop_limit)]
+        except (jax.errors.JaxRuntimeError, ValueError):  # what an exception in a callback becomes
+            if not self.calls_out:
+                raise
+            if len(rows) == 1:
+                return [(np.full(1, np.nan), rows * np.nan)]
+            return [part for half in np.array_split(rows, 2) for part in self._guarded(half)]
 
     def raw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Log-densities and scores of points with any leading axes."""
         rows = points.reshape(-1, points.shape[-1])
-        padded = np.concatenate([rows, np.repeat(rows[-1:], -len(rows) % self._batch, axis=0)])
-        outputs = [evaluate(self.target, batch) for batch in padded.reshape(-1, self._batch, rows.shape[1])]
-        values, scores = (np.concatenate(column)[: len(rows)] for column in zip(*outputs, strict=True))
+        threads = self.num_threads if len(rows) * self.cost > 4 * SETTINGS.batch_work and len(rows) > self._shape[1] else 1
+        shares, self.evaluations = np.array_split(rows, threads), self.evaluations + len(rows)
+
+        def evaluate(thread: int) -> list[tuple[np.ndarray, np.ndarray]]:
+            parts = []
+            for start in range(0, len(shares[thread]), self._batch):
+                parts += self._guarded(shares[thread][start : start + self._batch])
+                if thread == 0:
+                    self._pulse()
+            return parts
+
+        parts = evaluate(0) if threads == 1 else list(chain.from_iterable(side_by_side(evaluate, threads)))
+        values, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
         return values.reshape(points.shape[:-1]), scores.reshape(points.shape)
 
     def is_smooth_at(self, points: np.ndarray, nudges: np.ndarray) -> np.ndarray:

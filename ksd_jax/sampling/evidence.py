@@ -1,121 +1,161 @@
-"""What a block of draws proves: whether the chains have mixed, and the target's moments with their errors.
+"""What the chains' running sums prove: whether they have mixed, and the target's moments with their errors.
 
-Draws have shape (times, chains, ...). The chains are independent, so every standard error is the
-spread of the chains' own averages, and no autocorrelation has to be estimated.
+The chains are independent, so every standard error is the spread of the chains' own averages, and no autocorrelation
+has to be estimated.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtri, stdtrit
 
+from ksd_jax.sampling.chains.ensemble import Draws
+from ksd_jax.sampling.chains.kernels import Chains, Geometry
+from ksd_jax.sampling.chains.sums import PAIRS, Sums
 from ksd_jax.sampling.density import Density
-from ksd_jax.sampling.frames import Frame, transform
-from ksd_jax.sampling.hmc import Chains
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.controls import coefficients, polynomial_controls
 
-LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
-
-
-def _standard_errors(series: np.ndarray) -> np.ndarray:
-    return series.mean(axis=0).std(axis=0, ddof=1) / series.shape[1] ** 0.5
+_TINY = 1e-300
 
 
-def _subsample(rows: np.ndarray) -> np.ndarray:
-    return rows[:: len(rows) // 2048 | 1]
+def _averages(sums: Sums, field: np.ndarray) -> np.ndarray:
+    return (field.T / sums.transitions).T
 
 
-def tamed(rows: np.ndarray) -> np.ndarray:
-    """Columns centred, scaled and softly limited to (-3, 3), so that they have moments whatever the tails."""
-    low, middle, high = np.quantile(_subsample(rows), [0.16, 0.5, 0.84], axis=0)
-    standard = (rows - middle) / np.maximum((high - low) / 2, 1e-300)
-    return standard / np.hypot(1, standard / 3)
+def _standard_errors(by_chain: np.ndarray) -> np.ndarray:
+    return by_chain.std(axis=0, ddof=1) / len(by_chain) ** 0.5
+
+
+def _significance(by_chain: np.ndarray, tolerance: Any) -> np.ndarray:
+    """Above one where a mean exceeds its tolerance by more than chance allows among so many."""
+    critical = -stdtrit(len(by_chain) - 1, SETTINGS.false_alarms / (2 * by_chain[0].size))
+    return (np.abs(by_chain.mean(axis=0)) - tolerance) / (critical * _standard_errors(by_chain) + _TINY)
 
 
 class Mixing(NamedTuple):
     """For each coordinate, then the log-density, then the choice of mode."""
 
-    draws_per_chain: np.ndarray  # effective
-    drift: np.ndarray  # between the block's two halves, in standard errors
-
-    @property
-    def is_stationary(self) -> bool:
-        return bool(self.drift.max() < np.sqrt(2 * np.log(2 * len(self.drift))) + 1.5)
+    effective_draws: np.ndarray  # of all the chains, for the location or the spread, whichever has fewer
+    drift: np.ndarray  # between the earlier and the later transitions; significant above one
 
 
-def mixing(draws: Chains) -> Mixing:
-    times, chains = draws.values.shape
-    location = tamed(np.dstack([draws.points, draws.values]).reshape(times * chains, -1))
-    visits = draws.modes.reshape(-1, 1) == np.arange(draws.modes.max() + 1)
-    visits = visits[:, visits.mean(axis=0) >= 1 / chains]  # a rarer mode would not get a particle
+def mixing(earlier: Sums, later: Sums) -> Mixing:
+    whole = earlier.plus(later)
+    powers, visits = _averages(whole, whole.tamed).mean(axis=0), _averages(whole, whole.visits).mean(axis=0)
+    seen = visits >= SETTINGS.rarest_mode
+    features = lambda sums: _averages(sums, np.hstack([sums.tamed[:, 0], sums.tamed[:, 1], sums.visits[:, seen]]))
+    variances = np.r_[powers[1] - powers[0] ** 2, powers[2] - powers[1] ** 2, (visits * (1 - visits))[seen]].clip(0)
+    errors = _standard_errors(features(whole))
+    effective = np.where(variances > 1e-14, variances / (errors**2 + _TINY), np.inf)
+    drift = _significance(features(later) - features(earlier), SETTINGS.harmless_drift * np.sqrt(variances) + 1e-12)
 
-    def measure(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        series = features.reshape(times, chains, -1)
-        change = (series[times // 2 :].mean(axis=0) - series[: times // 2].mean(axis=0))[None]
-        effective = (features.var(axis=0) + 1e-300) / (chains * _standard_errors(series) ** 2 + 1e-300 / times)
-        return effective, np.abs(change[0].mean(axis=0)) / (_standard_errors(change) + 1e-300)
+    def worst(values: np.ndarray, pick: Any) -> np.ndarray:
+        both, modes = np.split(values, [2 * powers.shape[1]])
+        return np.append(pick(both.reshape(2, -1), axis=0), pick(modes))
 
-    first, second, modes = measure(location), measure(location**2), measure(visits * 1.0)
-    return Mixing(
-        np.append(np.minimum(first[0], second[0]), modes[0].min()),
-        np.append(np.maximum(first[1], second[1]), modes[1].max()),
-    )
+    return Mixing(worst(effective, np.min), worst(drift, np.max))
 
 
-def score_is_faithful(density: Density, points: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the score integrates to the change in log-density between draws. A step in the density fails."""
-    nodes, weights = np.polynomial.legendre.leggauss(6)
-    gaps = np.diff(points[:129], axis=0)
-    scores = density(points[:128] + (1 + nodes[:, None, None]) / 2 * gaps)[1]
-    mismatch = np.diff(values[:129]) - weights / 2 @ np.sum(scores * gaps, axis=-1)
-    return bool(np.minimum(np.abs(mismatch), 1).mean() < 0.01)
+def score_is_faithful(density: Density, chains: Chains) -> bool:
+    """Whether the score integrates to the change in log-density between chains. A step in the density fails."""
+    count = int(np.clip(SETTINGS.batch_work * 4 // density.cost, 4, 64))
+    gaps = np.diff(chains.points[: count + 1], axis=0) / 12
+    values, scores = density(chains.points[: len(gaps)] + np.arange(13)[:, None, None] * gaps)
+    slopes = np.sum(scores * gaps, axis=-1)
+    trapezoid = slopes[:-2:2] + slopes[2::2]
+    simpson = (trapezoid + 4 * slopes[1::2]) / 3
+    mismatch = np.abs(np.diff(values[::2], axis=0) - simpson) - 2 * np.abs(simpson - trapezoid)
+    return bool(np.clip(np.nan_to_num(mismatch, nan=1), 0, 1).sum(axis=0).mean() < 0.01)
 
 
-def stein_controls(draws: Chains, frame: Frame) -> np.ndarray:
-    """Two functions for each coordinate, (2, times, chains, d), of mean zero under a smooth target.
-
-    Under a Gaussian target they are the coordinate and its square, so they cancel all the noise.
-    """
-    pull = transform(frame.scale, frame.whiten_scores(draws.scores)) / frame.sds
-    return np.stack([pull, pull * (draws.points - frame.mean) / frame.sds + 1])
-
-
-def identity_violation(controls: np.ndarray) -> np.ndarray:
-    """For each coordinate, by how many standard errors a control's mean is materially off zero."""
-    return np.max([(np.abs(c.mean(axis=(0, 1))) - 0.03) / (_standard_errors(c) + 1e-300) for c in controls], axis=0)
+def identity_violation(sums: Sums, dim: int) -> np.ndarray:
+    """For each coordinate, above one if a control's mean is off zero: the chains are missing part of the target."""
+    return _significance(_averages(sums, sums.moments[:, 2:, :dim]), SETTINGS.harmless_violation).max(axis=0)
 
 
 class Moments(NamedTuple):
-    """Estimates of E y and E y^2 for y = (x - centre) / scale, each (2, d)."""
+    """Of each standardised observable."""
 
-    centre: np.ndarray
-    scale: np.ndarray
-    means: np.ndarray
-    sds: np.ndarray  # of one draw
-    errors: np.ndarray  # standard errors of the means, in units of `sds`
+    means: Any
+    sds: Any
+    square_sds: Any  # of the squared deviation from the mean, in units of the variance: sqrt(kurtosis - 1)
+    errors: Any  # (2, p): the standard errors of the two `features`' means
+    freedom: Any  # (2,): how many independent errors those of the coordinates amount to
 
-    def features(self, points: np.ndarray) -> np.ndarray:
-        """The two powers of each coordinate, standardised to mean zero under the target: (N, 2 d)."""
-        y = (points - self.centre) / self.scale
-        return np.hstack((np.stack([y, y**2]) - self.means[:, None]) / self.sds[:, None])
+    def features(self, observed: Any) -> tuple[Any, Any]:
+        """Each observable and its squared deviation, with mean zero and variance one under the target."""
+        standard = (observed - self.means[None]) / self.sds[None]
+        return standard, (standard**2 - 1) / self.square_sds[None]
 
-
-def moments(points: np.ndarray, controls: np.ndarray | None) -> Moments:
-    """Average over (times, chains, d) points, after regressing each coordinate on its own controls."""
-    mean = lambda array: array.mean(axis=(-3, -2), keepdims=True)
-    centre, scale = points.mean(axis=(0, 1)), points.std(axis=(0, 1)) + 1e-300
-    y = (points - centre) / scale
-    powers = np.stack([y, y**2])
-    sds = powers.std(axis=(1, 2)) + 1e-300
-    if controls is not None:
-        first, second = controls
-        second = second - first * mean((first - mean(first)) * second) / (first.var(axis=(0, 1)) + 1e-300)
-        for control in (first, second):  # now uncorrelated, so one at a time is the joint regression
-            powers -= control * mean(powers * (control - mean(control))) / (control.var(axis=(0, 1)) + 1e-300)
-    errors = np.stack([_standard_errors(power) for power in powers]) / sds
-    return Moments(centre, scale, powers.mean(axis=(1, 2)), sds, errors)
+    @property
+    def usable(self) -> np.ndarray:
+        """Which observables vary, and have a variance that more than a few draws inform."""
+        return (self.sds > 1e-4) & (self.square_sds**2 < SETTINGS.wildest_kurtosis)
 
 
-def quantile_features(rows: np.ndarray, reference: np.ndarray, levels: np.ndarray = LEVELS) -> np.ndarray:
-    """Whether each entry is below each quantile of its reference column, standardised: (N, levels x columns)."""
-    cuts = np.quantile(_subsample(reference), levels, axis=0)[:, None]
-    shares = (reference < cuts).mean(axis=1, keepdims=True, dtype=np.float32)
-    return np.hstack(((rows < cuts) - shares) / np.sqrt(levels * (1 - levels), dtype=np.float32)[:, None, None])
+def _freedom(deviations: np.ndarray) -> float:
+    """trace(S)^2 / trace(S^2) for the covariance S of the rows, less the bias that few rows give it."""
+    gram = deviations @ deviations.T
+    total = np.trace(gram) ** 2
+    return float(np.clip(total / max(np.sum(gram**2) - total / (len(gram) - 1), _TINY), 1, deviations.shape[1]))
+
+
+def _fully_controlled(geometry: Geometry, draws: Draws) -> np.ndarray:
+    """(chains, 2, p): each chain's means of both powers, regressed on polynomial controls."""
+    rows = [field.reshape(-1, *field.shape[2:]) for field in draws]
+    frame, (y, _, scores) = geometry.metric.frame(0), geometry.funnel.release(*rows[:3])  # type: ignore[union-attr]
+    controls = polynomial_controls(frame.whiten(y), frame.whiten_scores(scores), SETTINGS.higher_controls)
+    powers = np.hstack([rows[4], rows[4] ** 2], dtype=np.float64)
+    some = controls[:: 1 + len(controls) // 4096]
+    some = some - some.mean(axis=0)
+    gains = coefficients((powers[:: 1 + len(controls) // 4096].T @ some)[None], (some.T @ some)[None])[0]
+    by_chain = lambda columns: columns.reshape(*draws.values.shape, -1).mean(axis=0)
+    return (by_chain(powers) - by_chain(controls) @ gains.T).reshape(draws.values.shape[1], 2, -1)
+
+
+def moments(sums: Sums, geometry: Geometry, draws: Draws, controlled: bool) -> Moments:
+    """Average the observables, after regressing each coordinate's two powers on its own controls.
+
+    In a few dimensions, the stored draws regressed on all the controls serve wherever they do better.
+    """
+    dim = draws.points.shape[-1]
+    by_chain, products = _averages(sums, sums.moments), _averages(sums, sums.products).mean(axis=0)
+    means = by_chain.mean(axis=0)
+    covariance = np.zeros((means.shape[1], 4, 4))
+    for (i, j), product in zip(PAIRS, products, strict=True):
+        covariance[:, i, j] = covariance[:, j, i] = product - means[i] * means[j]
+    powers = by_chain[:, :2].copy()
+    if controlled:
+        gains = coefficients(covariance[:dim, :2, 2:], covariance[:dim, 2:, 2:])
+        powers[..., :dim] -= np.einsum("jfc,ncj->nfj", gains, by_chain[:, 2:, :dim])
+        if dim <= SETTINGS.quadratic_controls:
+            other = _fully_controlled(geometry, draws)
+            powers = np.where(other.var(axis=0) < 0.7 * powers.var(axis=0), other, powers)
+    first, second = powers.mean(axis=0)
+    plain = np.maximum(means[1] - means[0] ** 2, 1e-20)
+    variances = np.clip(second - first**2, plain / 4, 4 * plain)
+    square_sds = np.sqrt(np.maximum(covariance[:, 1, 1] / plain**2, 0.1))
+    deviations = powers - powers.mean(axis=0)
+    deviations[:, 1] = (deviations[:, 1] - 2 * first * deviations[:, 0]) / (variances * square_sds)
+    deviations[:, 0] /= np.sqrt(variances)
+    freedom = np.array([_freedom(deviations[:, k, :dim]) for k in range(2)])
+    return Moments(first, np.sqrt(variances), square_sds, _standard_errors(deviations), freedom)
+
+
+def errors(moments: Moments, dim: int) -> np.ndarray:
+    """(2,): the root-mean-square error of the means, in sds, and the relative one of the sds.
+
+    Each is over the coordinates or over the model's other quantities, whichever is larger.
+    """
+    gains = np.stack([np.ones_like(moments.sds), np.minimum(moments.square_sds, SETTINGS.heaviest_kurtosis**0.5) / 2])
+    squares = (gains * moments.errors) ** 2
+    others = squares[:, dim:-1][:, moments.usable[dim:-1]]
+    # A few quantities count as part of the coordinates, and many as a group of their own.
+    return np.sqrt(np.maximum(squares[:, :dim].mean(axis=1), others.sum(axis=1) / max(others.shape[1], dim / 4)))
+
+
+def error_bound(moments: Moments, dim: int) -> float:
+    """What the larger of the `errors` exceeds only by rare chance. Few independent errors fluctuate more."""
+    inflation = np.sqrt(chdtri(moments.freedom, SETTINGS.precision_risk) / moments.freedom)
+    return float(np.max(errors(moments, dim) * inflation))

@@ -1,60 +1,103 @@
-"""Stage 3: KSD Descent in whitened coordinates."""
+"""KSD Descent on the selected particles.
+
+The derivative of the score is a finite difference. So the polish shares the search's executable for the density, and
+JAX need not be able to differentiate that twice.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ksd_jax.descent import flow, solver
-from ksd_jax.discrepancy.stein import stein_total
-from ksd_jax.kernels import IMQ, Kernel, Linear, Matched
-from ksd_jax.runs.driver import Driver
-from ksd_jax.sampling.frames import Frame, transform
-from ksd_jax.target.density import Target
+from ksd_jax.core.compiling import ahead
+from ksd_jax.sampling import objective, quasi_newton
+from ksd_jax.sampling.chains.ensemble import Model
+from ksd_jax.sampling.chains.funnel import Funnel
+from ksd_jax.sampling.chains.metric import Metric
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.objective import Objective
+from ksd_jax.sampling.settings import SETTINGS
 
-_STEPS = 30, 100  # the fewest and the most
-_LEAPFROGS_PER_STEP = 20  # the curvature that slows the chains slows L-BFGS too
-_BRIEF_WORK = 2**27  # pairs and floats that take less time than their compilation
-
-
-class _TwoScales(IMQ):
-    """The wide half fits the moments, and the narrow half the quantiles."""
-
-    def profile(self, u: Array) -> Array:
-        return (super().profile(u) + super().profile(7 * u)) / 2
+_DECREASE, _MAX_TRIALS = 1e-4, 6  # of Armijo's line search
 
 
-def _kernel(dim: int) -> Kernel:
-    """At a whitened cloud's bandwidth. The linear term pins the covariance, which IMQ alone lets shrink."""
-    return Matched(_TwoScales((2 * dim) ** 0.5).terms()) + Linear()
+def _partials(loss: Objective, *arrays: jax.Array) -> Any:
+    return jax.value_and_grad(loss.loss, range(len(arrays)), has_aux=True)(*arrays)
 
 
-@jax.jit
-def _whitened_loss(kernel: Kernel, frame: Frame, z: Array, scores: Array) -> Array:
-    return stein_total(kernel, z, transform(frame.scale.mT, scores), jnp.full(len(z), 1 / len(z)))
+def compile_ahead(model: Model, metric: Metric, count: int, quick: bool) -> Callable[..., Any]:
+    """The loss of this many particles with its partial derivatives, compiling meanwhile."""
+    cloud = np.zeros((count, model.target.layout.size))
+    return ahead(_partials, objective.example(model, metric), cloud, cloud, cloud, np.zeros(count), quick=quick)
 
 
-class _Objective(flow.Objective):
-    target: Target
-    frame: Frame
+class State(NamedTuple):
+    z: np.ndarray  # the whitened particles
+    points: np.ndarray
+    observed: np.ndarray
+    gradient: np.ndarray
+    ease: np.ndarray  # the unit of each coordinate of z, in which the loss is about evenly curved
+    steps: np.ndarray  # L-BFGS's memory
+    changes: np.ndarray
+    losses: np.ndarray  # at the start and after each step
+    stalled: bool = False
 
-    def loss(self, points: Array, kernel: Kernel, score_scale: Array) -> Array:
-        scores = self.target.scores(self.frame.mean + transform(self.frame.scale, points))
-        return _whitened_loss(kernel, self.frame, points, scores)
+    @classmethod
+    def at(cls, z: np.ndarray, points: np.ndarray, observed: np.ndarray) -> "State":
+        return cls(z, points, observed, 0 * z, np.ones(z.shape[1]), np.zeros((0, z.size)), np.zeros((0, z.size)), np.zeros(0))
 
 
-def loss(frame: Frame, points: np.ndarray, scores: np.ndarray) -> float:
-    """What `polish` lowers, from given scores."""
-    return float(_whitened_loss(_kernel(points.shape[1]), frame, frame.whiten(points), scores))
+class Descent:
+    """The steps of one polish."""
 
+    def __init__(self, partials: Callable[..., Any], loss: Objective, density: Density, funnel: Funnel) -> None:
+        self._frame, self._funnel, self._density = loss.metric.frame(0), funnel, density
+        loss = jax.device_put(loss)
+        self._partials = lambda *arrays: jax.tree.map(np.asarray, partials(loss, *arrays))
 
-def polish(
-    target: Target, frame: Frame, points: np.ndarray, leapfrogs: int, driver: Driver
-) -> tuple[np.ndarray, np.ndarray]:
-    """The polished points, and the loss at each step. It is empty if the score has no finite derivative."""
-    z = jax.device_put(frame.whiten(points))
-    descent = flow.make_flow(_Objective(target, frame), z, target.layout, kernel=_kernel(z.shape[1]), tolerance=1e-6)
-    steps = int(np.clip(leapfrogs // _LEAPFROGS_PER_STEP, *_STEPS))
-    brief = steps * len(z) * (len(z) + target.value_and_score.program.work) < _BRIEF_WORK
-    run = solver.drive(descent, z, target.layout, driver, "polish", steps, brief=brief)
-    return frame.place(np.asarray(run.state.iterate.points)), run.losses
+    def _scores(self, z: np.ndarray, extra: Any = 0.0) -> tuple[np.ndarray, ...]:
+        """The whitened scores, as if the score of x were larger by `extra`; then x, its log-density and its score."""
+        y = self._frame.place(z)
+        points = self._funnel.place(y) if self._funnel.active else y
+        values, scores = self._density.raw(points)
+        mapped = self._funnel.pull_back(y, values, scores + extra)[1] if self._funnel.active else scores + extra
+        return self._frame.whiten_scores(mapped), points, values, scores
+
+    def evaluate(self, z: np.ndarray, ceiling: float = np.inf) -> tuple[float, Any]:
+        """The loss and, if it is below `ceiling`, the points, their observables and the gradient."""
+        whitened, points, values, scores = self._scores(z)
+        (loss, observed), (by_z, by_score, by_point, by_value) = self._partials(z, whitened, points, values)
+        if not loss < ceiling:
+            return loss, None
+        sizes = np.maximum(np.linalg.norm(by_score, axis=1, keepdims=True), 1e-3 * np.sqrt(loss) / len(z) + 1e-100)
+        nudges = SETTINGS.polish_difference / sizes
+        # The pull-back of a score is linear, so the same difference carries the derivative in x along.
+        moved = self._scores(z + nudges * by_score, nudges * (by_point + by_value[:, None] * scores))[0]
+        gradient = by_z + (moved - whitened) / nudges
+        return loss, (points, observed, gradient) if np.isfinite(gradient).all() else None
+
+    def step(self, state: State) -> State:
+        """One step of L-BFGS. The first only evaluates the loss."""
+        if len(state.losses) == 0:
+            loss, found = self.evaluate(state.z)
+            state = state._replace(losses=np.array([loss]), stalled=found is None)
+            if found is None:
+                return state
+            # A parameter that many quantities share has a far larger gradient than the others, and as large a curvature.
+            sizes = np.linalg.norm(found[2], axis=0) + 1e-300
+            return state._replace(gradient=found[2], ease=np.minimum(np.median(sizes) / sizes, 1) ** SETTINGS.polish_ease)
+        move = quasi_newton.direction(state.steps, state.changes, (state.gradient * state.ease).ravel())
+        move = -state.ease * move.reshape(state.z.shape)
+        before, slope = state.losses[-1], np.vdot(move, state.gradient)
+        # No step should take a sum of squares below zero, nor any particle far.
+        size = min(before / -slope * (2 if len(state.steps) else 1), 1 if len(state.steps) else np.inf, 1 / np.abs(move).max())
+        for _ in range(_MAX_TRIALS):
+            loss, found = self.evaluate(state.z + size * move, before + _DECREASE * size * slope)
+            if found is not None:
+                start = max(0, len(state.steps) + 1 - int(np.clip(SETTINGS.polish_memory_floats // move.size, 2, 10)))
+                steps = np.vstack([state.steps[start:], (size / state.ease * move).ravel()])
+                changes = np.vstack([state.changes[start:], ((found[2] - state.gradient) * state.ease).ravel()])
+                return State(state.z + size * move, *found, state.ease, steps, changes, np.append(state.losses, loss))  # type: ignore[call-arg]
+            size *= np.clip(np.nan_to_num(-slope * size / (2 * (loss - before - slope * size))), 0.1, 0.5)
+        return state._replace(steps=state.steps[:0], changes=state.changes[:0], stalled=len(state.steps) == 0)

@@ -2,10 +2,15 @@
 
 import numpy as np
 
+from ksd_jax.sampling.chains.kernels import Chains
+from ksd_jax.sampling.chains.sums import Sums, Units
 from ksd_jax.sampling.density import Density, Refusal
-from ksd_jax.sampling.frames import Frame
+from ksd_jax.sampling.evidence import Mixing
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import Frame
 
 _LARGEST = 1e30  # of a position, or of a rise in log-density
+_MOST_AXES = 32  # that are probed at once
 _FAR = 1e12  # standard deviations
 _WIDEST = 1e18  # of a standard deviation
 _MOST_ELONGATED = 1e10  # of a marginal over a conditional standard deviation
@@ -30,12 +35,12 @@ def nan_score(density: Density, point: np.ndarray, points: np.ndarray) -> Refusa
     )
 
 
-def usable_start(density: Density, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def usable_start(density: Density, start: np.ndarray, rng: np.random.Generator, name: str) -> np.ndarray:
     """A point beside the start with a finite score. The start itself often sits on a cusp or a saddle."""
-    value = density.raw(start)[0]
+    value = density.calibrate(start)
     if not np.isfinite(value):
         raise ValueError(
-            f"log_density is not finite at initial_position: it is {value}. Check the data for NaN. If a parameter "
+            f"log_density is not finite at {name}: it is {value}. Check the data for NaN. If a parameter "
             "is constrained, start inside its range and declare that range with `bounds=(lower, upper)`."
         )
     size = 1e-7 * np.maximum(np.abs(start), 1e-3)
@@ -50,7 +55,7 @@ def usable_start(density: Density, start: np.ndarray, rng: np.random.Generator) 
         raise nan_score(density, start + nudges[np.argmax(np.isfinite(values))], start)
     isolated = ~np.isfinite(density.raw(start + np.multiply.outer([1, -1], np.diag(size)))[0]).any(axis=0)
     raise Refusal(
-        f"log_density is finite at initial_position but not beside it, along {leading(density.names, isolated * 1.0)}. "
+        f"log_density is finite at {name} but not beside it, along {leading(density.names, isolated * 1.0)}. "
         "A discrete parameter must be summed out, and an equality constraint solved for. If the start is in a corner "
         "of the support, declare it with `bounds=(lower, upper)`.",
         start,
@@ -83,12 +88,14 @@ def check_bounded(density: Density, start: np.ndarray, point: np.ndarray, rise: 
 
 def _axes(dim: int) -> np.ndarray:
     """Unit vectors both ways along the axes, or along evenly spaced ones if there are very many."""
-    axes = np.arange(dim) == np.arange(0, dim, 1 + dim // 512)[:, None]
+    axes = np.arange(dim) == np.arange(0, dim, 1 + dim // _MOST_AXES)[:, None]
     return np.vstack([axes, -1.0 * axes])
 
 
 def check_axes(density: Density, start: np.ndarray) -> None:
     """Look along each axis for a density that explodes, where a climb the other way met only overflow."""
+    if density.calls_out:
+        return
     points = start + np.vstack([distance * _axes(len(start)) for distance in (50, 150)])
     values = density(points)[0]
     highest = points[np.argmax(values)]
@@ -108,14 +115,60 @@ def check_proper(density: Density, frame: Frame, points: np.ndarray) -> None:
         raise _flat(density, excess, points)
 
 
-def check_tails(density: Density, frame: Frame, points: np.ndarray, values: np.ndarray) -> None:
-    """Refuse a density that falls more slowly than 1 / distance, along an axis or beyond an outlying point."""
-    outliers = np.argsort(-np.linalg.norm(frame.whiten(points), axis=1))[:16]
-    directions = np.vstack([_axes(len(frame.mean)) * frame.sds, points[outliers] - frame.mean])
-    best = np.argmax(values)
-    falls = values[best] - density(points[best] + np.multiply.outer([_FAR / 7, _FAR], directions))[0].min(axis=0)
-    if falls.min() < 0.9 * np.log(_FAR):
-        raise _flat(density, directions[np.argmax(falls < 0.9 * np.log(_FAR))] / frame.sds, points)
+def check_tails(density: Density, chains: Chains) -> None:
+    """Refuse a density that falls more slowly than 1 / distance, along an axis or beyond an outlying chain.
+
+    It goes further only where the density has not yet fallen, so a proper one is never asked for an absurd point.
+    """
+    units, best = Units.of(chains.points), np.argmax(chains.values)
+    standard, dim = units.standard(chains.points), chains.points.shape[1]
+    # Where the density flattens, a coordinate's score is small beside its width.
+    flattest = np.argsort(np.median(np.abs(chains.scores), axis=0) * units.scale)[:_MOST_AXES]
+    axes = np.arange(dim) == flattest[:, None]
+    directions = np.vstack([axes, -1.0 * axes, standard[np.argsort(-np.linalg.norm(standard, axis=1))[:8]]])
+    for distance in np.geomspace(12, _FAR, 12):
+        falls = chains.values[best] - density(chains.points[best] + distance * directions * units.scale)[0]
+        if len(directions := directions[falls < 0.9 * np.log(_FAR)]) == 0:
+            return
+    raise _flat(density, directions[0], chains.points)
+
+
+def slowest(density: Density, index: int) -> str:
+    """The name of an entry of `Mixing`."""
+    return [*density.names, "the log-density", "the choice of mode"][index]
+
+
+def unmixed(
+    density: Density, points: np.ndarray, sums: Sums, mixing: Mixing, violation: np.ndarray, gradients: int
+) -> Refusal:
+    """Name what kept the chains from mixing."""
+    drifting, num_modes = mixing.drift.max() >= 1, sums.visits.shape[1]
+    faults = mixing.drift if drifting else -mixing.effective_draws
+    name = density.names[int(np.argmax(violation if violation.max() >= 1 else faults[:-2]))]
+    if sums.walls.sum() > SETTINGS.hemmed_in * sums.transitions.sum():
+        sides = leading(density.names, np.abs(sums.wall_sides.sum(axis=0)) + 1e-9)
+        cause = (
+            f"they keep running into a boundary, most of all along {sides}. Declare it with `bounds=(lower, upper)`, "
+            "or transform the constraint away"
+        )
+    elif num_modes > 1 and mixing.effective_draws[-1] < 2 * mixing.effective_draws.min():
+        cause = (
+            f"they rarely pass between the {num_modes} modes, which differ in {name}, so the modes' weights are "
+            "unknown. Sample each mode alone by `bounds=(lower, upper)`"
+        )
+    else:
+        if violation.max() >= 1:
+            cause = f"{name} has a region that they cannot enter, where the curvature is far higher than elsewhere"
+        elif drifting:
+            cause = f"{name} is still drifting. Check that its prior is proper"
+        else:
+            cause = (
+                f"they disagree about {name}, which has {mixing.effective_draws[:-2].min():.0f} effective draws in "
+                f"{len(points)} chains. Check that the data identify it"
+            )
+        cause += ". If it is the scale of other parameters or is scaled by one, write the model in non-centred form"
+        cause += ". Declare any boundary with `bounds=(lower, upper)`" * bool(sums.walls.any())
+    return Refusal(f"The chains will not mix, judging by {gradients:,} gradients each: {cause}.", points)
 
 
 def _flat(density: Density, direction: np.ndarray, points: np.ndarray) -> Refusal:

@@ -1,32 +1,39 @@
-"""`sample`: explore, warm up, polish, verify."""
+"""`sample`: search, run the chains, select, polish, verify."""
 
-import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ksd_jax.core.inputs import as_count, as_key, as_point
+from ksd_jax.core import blas
+from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_key, as_point, check_positive
 from ksd_jax.core.pytree import PyTree, is_concrete
-from ksd_jax.runs.driver import Driver, Interrupted, require_memory
+from ksd_jax.runs.driver import Driver, Interrupted, OutOfTime, require_memory
 from ksd_jax.runs.result import Result, SamplingError, Status
 from ksd_jax.runs.storage import PathLike
-from ksd_jax.sampling import polish, symmetry, warmup
-from ksd_jax.sampling.density import Density, Refusal, unconstrained_target
-from ksd_jax.sampling.explore import explore
-from ksd_jax.sampling.frames import Frame, Mixture
+from ksd_jax.sampling import evidence, objective, polish, refusals
+from ksd_jax.sampling.chains import refit, windows
+from ksd_jax.sampling.chains.ensemble import Draws, Model
+from ksd_jax.sampling.chains.kernels import Geometry
+from ksd_jax.sampling.chains.metric import Metric, capacity
+from ksd_jax.sampling.chains.windows import Run, Runner
+from ksd_jax.sampling.density import Density, Refusal, unconstrained
+from ksd_jax.sampling.search import modes, symmetry
+from ksd_jax.sampling.search.modes import Search
 from ksd_jax.sampling.select import select
+from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.sampling.verify import prefers_polished
 from ksd_jax.target.bounds import Bounds
 from ksd_jax.target.density import LogDensity
 
-_MIN_CHAINS = 256
 _MOST_CROWDED = 0.003  # the share of draws at the last digits before a bound, beyond which mass is cut off
 _COARSEST_ROUNDING = 0.5  # in standard deviations, which it inflates by 1%
 
 
 class _Problem(NamedTuple):
+    model: Model
     density: Density
     bounds: Bounds
     dtype: np.dtype
@@ -43,61 +50,125 @@ class _Problem(NamedTuple):
         return jax.device_put(result).replace(diagnostics=diagnostics)
 
 
-def _explore(problem: _Problem, start: np.ndarray) -> tuple[Mixture, np.ndarray]:
-    nothing = Mixture(Frame(*[np.zeros(0)] * 3), np.zeros(0)), np.zeros(0)
-    count = lambda found: len(found[0].log_weights)
-    search = lambda *_: explore(problem.density, start, problem.stream(0))
-    return problem.driver.run("explore", search, nothing, finished=lambda m: count(m) > 0, count=count, unit="mode")
-
-
-def _warm_up(problem: _Problem, mixture: Mixture) -> warmup.Ensemble:
-    density, stream = problem.density, problem.stream
+def _search(problem: _Problem, starts: np.ndarray) -> Search:
     return problem.driver.run(
-        "warm up",
-        lambda state, _: warmup.step(density, problem.bounds, state, stream(2, state.transitions)),
-        warmup.init(density, mixture, max(_MIN_CHAINS, problem.num_particles), stream(1)),
-        finished=lambda state: state.effective_draws > 0,
-        count=lambda state: int(state.leapfrogs),
+        "search",
+        lambda search, _: modes.advance(problem.density, search, problem.stream(0, search.rounds)),
+        Search.begin(starts),
+        finished=lambda search: search.finished,
+        count=lambda search: int(search.rounds),
+        unit="round",
+        describe=lambda search: f"{len(modes.heavy(search.modes))} modes, {len(search.maxima)} other maxima",
     )
 
 
-def _finish(problem: _Problem, state: warmup.Ensemble, symmetries: np.ndarray) -> Result:
+def _standing(problem: _Problem, run: Run) -> str:
+    """How far the precision is, and what holds it up."""
+    if run.windows == 0:
+        return "starting"
+    name = refusals.slowest(problem.density, run.verdict.bottleneck)
+    return f"{min(1, 1 / run.verdict.shortfall):.0%} of the draws needed, slowest: {name}"
+
+
+def _run_chains(problem: _Problem, runner: Runner, found: list[modes.Mode]) -> Run:
+    log_masses = np.maximum([mode.log_mass for mode in found], -1e300)
+    return problem.driver.run(
+        "chains",
+        runner.advance,
+        runner.init([mode.frame for mode in found], log_masses, problem.stream(1)),
+        finished=lambda run: run.verdict.accepted,
+        count=lambda run: run.gradients,
+        unit=" gradient",
+        describe=lambda run: _standing(problem, run),
+        time_share=0.9,
+    )
+
+
+def _check_resolution(problem: _Problem, pool: Draws, centres: np.ndarray, sds: np.ndarray) -> None:
+    """Refuse a target that the particles' dtype, or float64 beside a bound, cannot hold."""
+    names, crowding = problem.density.names, problem.bounds.crowding(problem.bounds.constrain(pool.points))
+    for j in np.flatnonzero(crowding > _MOST_CROWDED)[:1]:
+        raise Refusal(
+            f"{names[j]} has mass closer to its bound than float64 can resolve. Write the model in the logarithm or "
+            "the logit of that parameter.",
+            pool.points,
+        )
+    for j in np.flatnonzero(~(np.spacing(np.abs(centres).astype(problem.dtype)) < _COARSEST_ROUNDING * sds))[:1]:
+        raise Refusal(
+            f"{problem.dtype} cannot resolve {names[j]}, which is {centres[j]:.9g} with standard deviation "
+            f"{sds[j]:.3g}. Subtract the offset in the model, or pass a float64 start after "
+            'jax.config.update("jax_enable_x64", True).',
+            pool.points,
+        )
+
+
+def _finish(problem: _Problem, runner: Runner, run: Run, symmetries: np.ndarray, descend: Any) -> Result:
     """Select particles from the draws, polish them, and keep whichever the evidence favours."""
-    pool, (frame, *other_modes) = warmup.pooled(state.draws), state.mixture.frames
-    if other_modes:
-        frame = frame.refit(pool.points, pool.scores)[0]
-    draws = problem.bounds.constrain(pool.points)
-    for j in np.flatnonzero(problem.bounds.crowding(draws) > _MOST_CROWDED)[:1]:
-        raise Refusal(
-            f"{problem.density.names[j]} has mass closer to its bound than float64 can resolve. Write the model in the "
-            "logarithm or the logit of that parameter.",
-            state.chains.points,
+    dim, size, units, verdict = runner.dim, problem.num_particles, run.setting.observable_units, run.verdict
+    pool = jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), run.draws)
+    moments = evidence.moments(run.sums, run.setting.geometry, run.draws, verdict.smooth)
+    _check_resolution(problem, pool, (units.centre + units.scale * moments.means)[:dim], (units.scale * moments.sds)[:dim])
+    geometry = run.setting.geometry
+    if runner.num_modes > 1:
+        some = windows.by_chain(run.draws, SETTINGS.fit_rows)
+        frame = refit.fit_frame(some.points, some.scores, min(capacity(dim), SETTINGS.least_rank))
+        geometry = Geometry(Metric.of([frame], np.zeros(1)), runner.no_funnel)
+    frame = geometry.metric.frame(0)
+    release = lambda rows: geometry.funnel.release(*(field[rows] for field in pool[:3]))[0]
+    chosen = select(pool, moments, lambda: frame.whiten(release(slice(None))), size, problem.stream(3))
+    loss = objective.scaled(problem.model, geometry, units, moments, pool)
+
+    # At a wall the Stein identity fails, so the loss is only measured.
+    step_cost = 4 * SETTINGS.batch_work + 2 * size * runner.gradient_cost + SETTINGS.polish_work * size * (size * (dim <= SETTINGS.radial_limit) + 12 * dim)
+    cheap_steps = SETTINGS.cheap_work / 3 * np.clip(dim / 32, 1, 10) / step_cost
+    steps = SETTINGS.polish_share * run.gradients * runner.num_chains * runner.gradient_cost / step_cost + cheap_steps
+    steps = int(np.clip(steps, *SETTINGS.polish_steps)) * (not run.sums.walls.any() and size > 8)
+    descent = polish.Descent(descend, loss, problem.density, geometry.funnel)
+
+    def enough(losses: np.ndarray) -> bool:
+        span, share = SETTINGS.polish_plateau
+        flat = len(losses) > span and losses[-1] > share * losses[-1 - span]
+        return flat or (len(losses) > cheap_steps + 1 and losses[-1] * SETTINGS.polish_gain < losses[0])
+
+    status = Status.CONVERGED if verdict.accepted else Status.TIME_LIMIT
+    try:
+        state = problem.driver.run(
+            "polish",
+            lambda state, _: descent.step(state),
+            polish.State.at(frame.whiten(release(chosen)), pool.points[chosen], pool.observed[chosen]),
+            finished=lambda state: state.stalled or len(state.losses) > steps or enough(state.losses),
+            count=lambda state: len(state.losses),
+            total=1 + steps,
         )
-    rounding = np.spacing(np.abs(state.moments.centre).astype(problem.dtype)) / state.moments.scale
-    for j in np.flatnonzero(~(rounding < _COARSEST_ROUNDING))[:1]:
-        raise Refusal(
-            f"{problem.dtype} cannot resolve {problem.density.names[j]}, which is {state.moments.centre[j]:.9g} with "
-            f"standard deviation {state.moments.scale[j]:.3g}. Subtract the offset in the model, or pass a float64 "
-            'start after jax.config.update("jax_enable_x64", True).',
-            state.chains.points,
-        )
-    chosen = select(pool, draws, state.moments, frame, problem.num_particles, problem.stream(3))
-    points, losses = pool.points[chosen], np.zeros(0)
-    # At a wall the Stein identity fails, and with few particles the linear kernel cannot hold the variance.
-    if not state.wall_hits.any() and len(points) > 2 * points.shape[1]:
-        with contextlib.suppress(NotImplementedError, ValueError):  # a score that JAX cannot differentiate
-            points, losses = polish.polish(problem.density.target, frame, points, state.leapfrogs, problem.driver)
+    except OutOfTime as late:
+        state, status = late.state, Status.TIME_LIMIT
+    points, losses = state.points, state.losses
     polished = len(losses) > 1 and prefers_polished(
-        problem.bounds.constrain(points), draws[chosen], draws, state.moments
+        state.observed,
+        pool.observed[chosen],
+        run.draws.observed,
+        moments,
+        dim,
+        problem.stream(5),
     )
-    if not polished:
-        points = pool.points[chosen]
-        losses = losses[:1] if len(losses) else np.array([polish.loss(frame, points, pool.scores[chosen])])
+    points, losses = (points, losses) if polished else (pool.points[chosen], losses[:1])
     if len(symmetries):
         points = symmetry.spread(points, symmetries, problem.stream(4))
-    counts = {"modes": 1 + len(other_modes), "symmetries": len(symmetries)}
-    counts |= {"effective_draws": round(state.effective_draws), "leapfrog_steps": int(state.leapfrogs)}
-    return problem.result(points, Status.CONVERGED, losses, polished=polished, **counts)
+    counts = {"modes": runner.num_modes, "symmetries": len(symmetries), "chains": runner.num_chains}
+    counts |= {"effective_draws": round(verdict.effective_draws), "leapfrog_steps": run.gradients}
+    return problem.result(points, status, losses, polished=polished, **counts)
+
+
+def _further_starts(starts: PyTree, layout: Layout, box: Bounds) -> np.ndarray:
+    if starts is None:
+        return np.zeros((0, layout.size))
+    points, given = as_cloud(starts, "starts")
+    if given != layout:
+        raise ValueError(
+            f"starts must hold points like initial_position, along a leading axis: {layout.structure} with "
+            f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
+        )
+    return np.array([box.release(row, layout.names) for row in np.asarray(points, np.float64)])
 
 
 def _other_causes(problem: _Problem, start: np.ndarray, symmetries: np.ndarray) -> str:
@@ -118,6 +189,8 @@ def sample(
     key: jax.Array,
     num_particles: int = 256,
     bounds: tuple[PyTree, PyTree] | None = None,
+    starts: PyTree = None,
+    max_seconds: float | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
@@ -155,27 +228,49 @@ def sample(
         raise TypeError("`sample` decides on the host when to stop, so it cannot run under jit or vmap. Use a loop.")
     position, layout = as_point(initial_position, "initial_position")
     num_particles = as_count(num_particles, "num_particles")
-    size = warmup.BYTES_PER_COORDINATE * max(_MIN_CHAINS, num_particles) * layout.size
+    size = 48 * SETTINGS.pool_per_particle[0] * max(256, num_particles) * layout.size
     require_memory(size, f"{num_particles:,} particles of dimension {layout.size:,}", "Ask for fewer.")
+    if max_seconds is not None and max_seconds != math.inf:
+        check_positive(max_seconds, "max_seconds")
     box = Bounds.parse(bounds, layout)
-    start = box.release(np.asarray(position, np.float64), layout.names)
+    starts = np.vstack([box.release(np.asarray(position, np.float64), layout.names), _further_starts(starts, layout, box)])
     seed = np.asarray(jax.random.key_data(as_key(key))).tolist()
-    target = unconstrained_target(log_density, layout, box, position.dtype)
-    driver = Driver(("sample", target, start, seed, num_particles), checkpoint, progress)
     stream = lambda *use: np.random.default_rng([*seed, *use])
-    problem = _Problem(Density(target), box, position.dtype, num_particles, driver, stream)
+    model = unconstrained(log_density, layout, box, position.dtype)
+    identity = "sample", model.target, starts, seed, num_particles, repr(SETTINGS)
+    driver = Driver(identity, checkpoint, progress, math.inf if max_seconds is None else float(max_seconds))
 
-    reached, symmetries = start[None], np.zeros(0)
-    with jax.enable_x64(True), np.errstate(all="ignore"):  # far trial points overflow, and are rejected
+    reached, symmetries = starts, np.zeros(0)
+    # Far trial points overflow, and are rejected.
+    with jax.enable_x64(True), np.errstate(all="ignore"), blas.single_threaded():
+        problem = _Problem(model, Density(model.target, driver.pulse), box, position.dtype, num_particles, driver, stream)
+        chains_for = lambda num_modes: Runner(stream(2), model, problem.density, num_modes, num_particles)
         try:
-            mixture, symmetries = _explore(problem, start)
-            state = _warm_up(problem, mixture)
-            reached = state.chains.points
-            return _finish(problem, state, symmetries)
+            runner = chains_for(1)  # the usual case compiles during the search, and the polish during the chains
+            descend = polish.compile_ahead(model, runner.blank.setting.geometry.metric, num_particles, problem.density.is_cheap)
+            search = _search(problem, starts)
+            found, symmetries = modes.heavy(search.modes), search.symmetries
+            runner = runner if len(found) == 1 else chains_for(len(found))
+            try:
+                run = _run_chains(problem, runner, found)
+            except OutOfTime as late:
+                if not (run := late.state).verdict.adequate:
+                    raise
+            reached = run.chains.points
+            return _finish(problem, runner, run, symmetries, descend)
         except Refusal as refusal:
             partial = problem.result(refusal.points[:num_particles], Status.REFUSED)
-            raise SamplingError(str(refusal) + _other_causes(problem, start, symmetries), partial) from None
+            raise SamplingError(str(refusal) + _other_causes(problem, starts[0], symmetries), partial) from None
+        except OutOfTime as late:
+            stage = "the search for modes"
+            if isinstance(late.state, Run):
+                reached, stage = late.state.chains.points, f"the chains' run ({_standing(problem, late.state)})"
+            raise SamplingError(
+                f"max_seconds={max_seconds:g} passed during {stage}, before there was a sample to trust. Allow more "
+                "time. With `checkpoint=`, a second call goes on from where the first one stopped.",
+                problem.result(reached[:num_particles], Status.REFUSED),
+            ) from None
         except KeyboardInterrupt as interruption:
-            if isinstance(last := getattr(interruption, "result", None), warmup.Ensemble):
+            if isinstance(last := getattr(interruption, "result", None), Run):
                 reached = last.chains.points
             raise Interrupted(problem.result(reached[:num_particles], Status.INTERRUPTED)) from None

@@ -1,69 +1,53 @@
-"""Choose, from many draws, a few whose averages match those of the whole."""
+"""Choose, from the chains' draws, a few whose averages match those of the whole."""
+
+from collections.abc import Callable
 
 import numpy as np
+from scipy.special import ndtr
 
-from ksd_jax.sampling import evidence
-from ksd_jax.sampling.frames import Frame
-from ksd_jax.sampling.hmc import Chains
-
-_LEVELS = np.array([0.015, 0.05, 0.13, 0.25, 0.5, 0.75, 0.87, 0.95, 0.985])
-_MAX_PRODUCTS, _SWEEPS = 128, 12
-
-
-def _standardised(columns: np.ndarray) -> np.ndarray:
-    return (columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-300)
+from ksd_jax.sampling.chains.ensemble import Draws
+from ksd_jax.sampling.chains.sums import Units
+from ksd_jax.sampling.evidence import Moments
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target import selection
 
 
-def _features(
-    pool: Chains, points: np.ndarray, moments: evidence.Moments, frame: Frame, rng: np.random.Generator
-) -> np.ndarray:
-    """Functions of each draw with mean zero under the target, scaled by how much each matters."""
-    dim = points.shape[1]
-    z = evidence.tamed(frame.whiten(pool.points))
-    left, right = (
-        np.triu_indices(dim) if dim * (dim + 1) <= 2 * _MAX_PRODUCTS else rng.integers(dim, size=(2, _MAX_PRODUCTS))
-    )
-    # Scores follow the combinations of parameters that the data pin down, however curved those are.
-    scores = evidence.tamed(pool.scores)
-    marginals = np.column_stack([points, pool.values])
-    y = (points - moments.centre) / moments.scale
-    tails = np.maximum(np.hstack([y, -y]) - 1, 0) ** 2
-    groups = [
-        (1.0, moments.features(points)),
-        (0.5, _standardised(tails)),
-        (0.3, evidence.quantile_features(marginals, marginals, _LEVELS)),
-        (0.3, _standardised(np.hstack([z, z[:, left] * z[:, right], scores, scores**2]))),
-    ]
-    return np.hstack([weight * group.astype(np.float32) for weight, group in groups])
+def standardised(columns: np.ndarray) -> np.ndarray:
+    centred = columns - columns.mean(axis=0)
+    return centred / (np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(columns)) + 1e-30)
 
 
-def balance(candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """From (groups, members, features), the index of one member of each group, so that they sum to nearly zero."""
-    size, depth, _ = candidates.shape
-    norms, choice = np.einsum("ijk,ijk->ij", candidates, candidates), rng.integers(depth, size=(size,))
-    error = candidates[np.arange(size), choice].sum(axis=0)
-    for _ in range(_SWEEPS):
-        before = choice.copy()
-        for i in range(size - 1, -1, -1):
-            error -= candidates[i, choice[i]]
-            choice[i] = np.argmin(2 * (candidates[i] @ error) + norms[i])
-            error += candidates[i, choice[i]]
-        if np.array_equal(before, choice):
-            break
-    return choice
+def random_cuts(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, columns) quantiles of each column, at random levels that are evenly spread over 2.3 sds each way."""
+    ordered = np.sort(rows[:: 1 + len(rows) // 1024].T, axis=1).T
+    levels = ndtr(4.6 * ((np.arange(count)[:, None] + rng.random(rows.shape[1])) / count - 0.5))
+    return np.take_along_axis(ordered, (levels * len(ordered)).astype(int), axis=0)
 
 
-def select(
-    pool: Chains, points: np.ndarray, moments: evidence.Moments, frame: Frame, size: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Indices of `size` draws. `points` are the pool's draws in the user's coordinates.
+def _indicators(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return standardised((rows[:, None] < random_cuts(rows, count, rng)).reshape(len(rows), -1).astype(np.float32))
 
-    The draws are sorted by mode and by how unusual they are, and cut into `size` strata. One is taken
-    from each, and exchanged in turn for whichever of its stratum best cancels the features' error.
-    Without the strata, such exchanges would favour central draws and thin out the tails.
-    """
-    features = _features(pool, points, moments, frame, rng)
-    order = np.lexsort((np.einsum("ij,ij->i", features, features), pool.modes))
-    depth = len(order) // size
-    strata = order[np.linspace(0, len(order) - 1, size * depth).astype(int)].reshape(size, depth)
-    return rng.permutation(strata[np.arange(size), balance(features[strata], rng)])
+
+def matched(moments: Moments, dim: int) -> np.ndarray:
+    """Which observables have their moments matched: every coordinate, and the other usable ones."""
+    return (np.arange(len(moments.sds)) < dim) | moments.usable
+
+
+def select(pool: Draws, moments: Moments, whitened: Callable[[], np.ndarray], size: int, rng: np.random.Generator) -> np.ndarray:
+    """Indices of `size` draws that match the moments and, as far as it is cheap, quantiles and products too."""
+    (count, dim), single = pool.points.shape, lambda rows: rows.astype(np.float32, copy=False)
+    columns = matched(moments, dim)
+    features = list(Moments(*(single(field)[..., columns] for field in moments[:4]), None).features(pool.observed[:, columns]))
+    features.append(0.6 * _indicators(pool.observed[:, -1:], 12, rng))
+    room = SETTINGS.selection_floats * max(1, size // 256) // (count * dim)  # further features for each coordinate
+    if room >= 2:
+        features.append(0.3 * _indicators(pool.observed[:, :dim], min(room // 2, 9), rng))
+    if room >= 16:
+        tamed = lambda rows: single(Units.of(rows).tamed(rows))
+        z, pairs = tamed(whitened()), SETTINGS.selection_products
+        left, right = np.triu_indices(dim) if dim * (dim + 1) <= 2 * pairs else rng.integers(dim, size=(2, pairs))
+        # Scores follow the combinations of parameters that the data pin down, however curved those are.
+        scores, y = tamed(pool.scores), features[0][:, :dim]
+        features.append(0.5 * standardised(np.maximum(np.hstack([y, -y]) - 1, 0) ** 2))
+        features.append(0.3 * standardised(np.hstack([z, z[:, left] * z[:, right], scores, scores**2])))
+    return selection.stratified(np.hstack(features), pool.modes, size, rng)

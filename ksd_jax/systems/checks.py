@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ksd_jax.core import noise
 from ksd_jax.core.tracing import lift, scalar_valued
 from ksd_jax.pairwise import host
 from ksd_jax.systems.definitions import KSDFlow, System
 from ksd_jax.systems.dynamics import Dynamics, gradients
 from ksd_jax.systems.laws import Law
-from ksd_jax.systems.simulation import noise
 
 _ROWS = 8
 _PILOT_POINTS = 4096

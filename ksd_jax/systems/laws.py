@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ksd_jax.core import noise
 from ksd_jax.core.inputs import as_count, as_key
 from ksd_jax.core.pytree import Module, is_concrete, static
 from ksd_jax.core.tracing import Lifted, lift
 from ksd_jax.kernels import matmul
-from ksd_jax.systems.simulation import noise
 
 
 def _as_floats(value: Any, name: str) -> Any:

@@ -6,7 +6,9 @@ This is what `kernel=None` adapts to. It runs on the host in float64, on a few t
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+
+from ksd_jax.target import whitening
+from ksd_jax.target.whitening import Frame
 
 _SURVEY_ROWS = 4096
 _MAX_MODES = 64
@@ -14,53 +16,18 @@ _SMALLEST_MODE = 0.005  # as a share of the draws
 _VALLEY_DEPTH = 0.5  # in log-density, by the scores
 _VALLEY_SPARSITY = 2.0  # as a ratio of densities, by the draws
 _DIRECTIONS = 16
-
-
-class Frame(NamedTuple):
-    """Affine coordinates z, with x = centre + axes @ z."""
-
-    centre: np.ndarray
-    axes: np.ndarray  # (d, d), or (d,) for a diagonal
-
-    def points(self, points: np.ndarray) -> np.ndarray:
-        centred = points - self.centre.astype(points.dtype)
-        whitened = centred / self.axes if self.axes.ndim == 1 else centred @ np.linalg.inv(self.axes).T
-        return whitened.astype(points.dtype)
-
-    def scores(self, scores: np.ndarray) -> np.ndarray:
-        return (scores * self.axes if self.axes.ndim == 1 else scores @ self.axes).astype(scores.dtype)
-
-    @property
-    def matrix(self) -> np.ndarray:
-        return np.diag(self.axes) if self.axes.ndim == 1 else self.axes
-
-    def unrotated(self) -> "Frame":
-        """The same whitening, turned so that each coordinate stays closest to the user's own."""
-        if self.axes.ndim == 1:
-            return self
-        rotation, _ = linalg.polar(self.axes / np.linalg.norm(self.axes, axis=1, keepdims=True))
-        return self._replace(axes=self.axes @ rotation.T)
+_MOST_ELONGATED = 1e6  # beyond it, the draws lie in a subspace
 
 
 def whiten(points: np.ndarray, scores: np.ndarray, diagonal: bool = False) -> Frame:
-    """The frame in which points and scores have the same, diagonal covariance, in rising order.
-
-    For a Gaussian target it is exactly the target's own frame, however biased the points are. For any
-    other, the last axes are the least Gaussian. Too few points for a covariance give a diagonal frame.
-    """
+    """The frame in which points and scores have the same covariance. Too few points for one give a diagonal frame."""
     count, dim = points.shape
-    spread, slope = np.std(points - points[0], axis=0), np.std(scores - scores[0], axis=0)
-    varies = (spread > 0) & (slope > 0)
-    scale = np.sqrt(np.divide(spread, slope, out=np.where(spread > 0, spread**2, 1), where=varies))
-    centre = points.mean(axis=0)
-    if not diagonal and varies.all() and count > 2 * dim > 2:
-        of_points, of_scores = np.cov((points - centre).T / scale[:, None]), np.cov((scores * scale).T)
-        if max(np.linalg.cond(of_points), np.linalg.cond(of_scores)) < 1e12:
-            root = linalg.cholesky(of_points, lower=True)
-            values, vectors = linalg.eigh(root.T @ of_scores @ root)
-            if values[0] > 0:
-                return Frame(centre, scale[:, None] * (root @ vectors) / values**0.25)
-    return Frame(centre, scale)
+    flat = np.ptp(scores, axis=0) == 0
+    dense = not diagonal and not flat.any() and np.ptp(points, axis=0).all() and count > 2 * dim > 2
+    frame = whitening.fit(points, scores, dim * dense)
+    if dense and frame.stretches.max() > _MOST_ELONGATED * frame.stretches.min():
+        return whitening.fit(points, scores, 0)
+    return frame._replace(scale=np.where(flat & (np.ptp(points, axis=0) > 0), points.std(axis=0), frame.scale))
 
 
 def pulls(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -127,15 +94,16 @@ class _Cut(NamedTuple):
 def _cut(points: np.ndarray, scores: np.ndarray, window: int) -> tuple[np.ndarray, float] | None:
     """A hyperplane through a valley, sought among the least Gaussian directions."""
     frame = whiten(points, scores)
-    z, s = frame.points(points), frame.scores(scores)
-    leading = np.argsort(-z.var(axis=0))[:3]
+    z, s = frame.whiten(points), frame.whiten_scores(scores)
+    leading = np.linalg.eigh(z.T @ z)[1][:, :-4:-1].T if len(frame.stretches) else np.eye(z.shape[1])[np.argsort(-z.var(axis=0))[:3]]
+    z, s = z @ leading.T, s @ leading.T
     mixtures = np.random.default_rng(0).standard_normal((_DIRECTIONS * (len(leading) > 1), len(leading)))
     directions = np.vstack([np.eye(len(leading)), mixtures / np.linalg.norm(mixtures, axis=1, keepdims=True)])
-    valleys = [_valley(z[:, leading] @ v, s[:, leading] @ v, window) for v in directions]
+    valleys = [_valley(z @ v, s @ v, window) for v in directions]
     best = int(np.argmax([sparsity for sparsity, _ in valleys]))
     if valleys[best][0] < _VALLEY_SPARSITY:
         return None
-    normal = directions[best] @ np.linalg.inv(frame.matrix)[leading]
+    normal = frame.stretch(directions[best] @ leading, -1) / frame.scale
     return normal, valleys[best][1] + normal @ frame.centre
 
 
@@ -183,14 +151,8 @@ def survey(points: np.ndarray, scores: np.ndarray) -> Geometry:
     members = typical_rows(x, s, _label(cuts, x))
     kept = np.concatenate(members)
     frame = whiten(np.vstack([x[rows] - x[rows].mean(axis=0) for rows in members]), s[kept])
-    frame = frame.unrotated()._replace(centre=x[kept].mean(axis=0))
+    frame = frame._replace(centre=x[kept].mean(axis=0))
     if not cuts:
         return Geometry(frame, cuts, np.ones(1))
     counts = np.array([len(rows) for rows in typical_rows(points, scores, _label(cuts, points))])
     return Geometry(frame, cuts, counts / counts.sum())
-
-
-def apportion(shares: np.ndarray, size: int, taken: np.ndarray | int = 0) -> np.ndarray:
-    """The mode of each of `size` further points, so that every prefix is in proportion (Sainte-Lague)."""
-    due = (np.arange(size)[:, None] + taken + 0.5) / shares
-    return (np.argsort(due, axis=None, kind="stable")[:size] % len(shares)).astype(np.int8)

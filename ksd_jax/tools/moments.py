@@ -20,6 +20,7 @@ from ksd_jax.discrepancy.problem import Problem
 from ksd_jax.kernels import IMQ, Kernel, matmul
 from ksd_jax.kernels.factored import coordinate_sums
 from ksd_jax.target import geometry
+from ksd_jax.target.controls import coefficients, linear_controls
 
 _ROWS, _ROWS_PER_PICK = 2**13, 16
 _UNROLL = 16
@@ -83,7 +84,7 @@ def debias(problem: Problem, size: int) -> Sample:
     rows = np.union1d(rows, np.unique(problem.modes, return_index=True)[1])
     rows = rows[np.concatenate(geometry.typical_rows(problem.points[rows], problem.scores[rows], problem.modes[rows]))]
     x, s, modes = problem.points[rows], problem.scores[rows], problem.modes[rows]
-    controls = np.hstack([s, x * s + 1], dtype=np.float64)
+    controls = np.hstack(linear_controls(x, s), dtype=np.float64)
     sizes = np.mean(np.abs(controls), axis=0)
     controls = (controls / np.where(sizes > 0, sizes, 1)).T  # in Fortran order, for BLAS
 
@@ -104,12 +105,12 @@ def match_moments(sample: Sample) -> Moments:
     x, s, modes, weights = sample
     centres = np.stack([np.average(x, 0, weights * (modes == mode)) for mode in range(modes.max() + 1)])
     x, s, offsets = (np.ascontiguousarray(a.T, np.float64) for a in (x, s, x - centres[modes]))
-    values, controls = np.stack([offsets, offsets**2], axis=1), np.stack([s, x * s + 1], axis=1)  # (d, 2, N)
+    values, controls = np.stack([offsets, offsets**2], axis=1), np.stack(linear_controls(x, s), axis=1)  # (d, 2, N)
     mean = lambda array: np.einsum("ijn,n->ij", array, weights)[..., None]
     biases = mean(controls)
     controls -= biases
     weighted = (controls * weights).mT
-    expected = mean(values) - values @ weighted @ np.linalg.pinv(controls @ weighted, rtol=1e-10) @ biases
+    expected = mean(values) - coefficients(values @ weighted, controls @ weighted) @ biases
     spread = np.sqrt(mean((values - expected) ** 2))
     arrays = centres, expected.T.ravel(), np.where(spread > 0, spread, 1).T.ravel()
     return Moments(*jax.device_put([array.astype(sample.points.dtype) for array in arrays]))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from ksd_jax import kernels, pairwise
 from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_key, as_point
 from ksd_jax.core.pytree import Module, PyTree, select
-from ksd_jax.discrepancy.problem import Problem, read
+from ksd_jax.discrepancy.problem import read, whitened
 from ksd_jax.discrepancy.stein import SteinPairs, explain_non_finite
 from ksd_jax.kernels import Kernel, KernelLike, matmul
 from ksd_jax.runs.driver import Driver
@@ -18,6 +18,7 @@ from ksd_jax.sampling import sample
 from ksd_jax.target import geometry, support
 from ksd_jax.target.bounds import Bounds
 from ksd_jax.target.density import LogDensity, Target
+from ksd_jax.target.selection import apportion
 from ksd_jax.tools.moments import Moments, debias, greedy_kernel, match_moments
 
 _CANDIDATES, _FINALISTS, _REFINEMENTS = 256, 4, 16
@@ -174,13 +175,12 @@ def stein_points(
     shape = geometry.survey(x, s)
     frame, modes, taken = shape.frame, shape.modes(x), shape.modes(kept)
     members = geometry.typical_rows(x, s, modes)
-    whitened = Problem(frame.points(x), frame.scores(s), modes, shape.shares, frame)
     room = max(_LEAST_ROOM, 1 << (size - 1).bit_length())  # so that most extensions compile nothing
-    further = geometry.apportion(shape.shares, room - len(kept), np.bincount(taken, minlength=len(members)))
+    further = apportion(shape.shares, room - len(kept), np.bincount(taken, minlength=len(members)))
     search = _Search(
         cast(Target, draws.target),
         kernels.bind(greedy_kernel(dim) if kernel is None else kernel, position),
-        match_moments(debias(whitened, room)) if kernel is None else None,
+        match_moments(debias(whitened(shape, x, s), room)) if kernel is None else None,
         *jax.device_put([a.astype(dtype) for a in (frame.centre, frame.matrix, np.linalg.inv(frame.matrix))]),
         *jax.device_put([x[np.concatenate(members)], np.cumsum([0, *map(len, members)]), np.r_[taken, further]]),
     )

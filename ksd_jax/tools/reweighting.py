@@ -17,6 +17,7 @@ from ksd_jax.discrepancy.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.runs.driver import Driver, require_memory
 from ksd_jax.target import geometry
+from ksd_jax.target.controls import linear_controls
 from ksd_jax.target.density import LogDensity
 from ksd_jax.tools import simplex
 
@@ -74,7 +75,7 @@ def _program(problem: Problem, matrix: simplex.Matrix, exact: bool) -> tuple[sim
     model = matrix.refine(simplex.LowRank(np.zeros((count, 0)), matrix.diagonal), rank, priority)
     if not exact:
         # The Stein features of each coordinate's mean and variance, which a low rank may miss.
-        features = np.hstack([problem.scores, problem.points * problem.scores + 1])
+        features = np.hstack(linear_controls(problem.points, problem.scores))
         sizes = np.quantile(np.abs(features[typical]), 0.25, axis=0)  # which too wide a cloud inflates least
         factor = model.joined(_MOMENT_GAIN * features / np.where(sizes > 0, sizes, 1))
         # What the factor leaves out is charged equally to each draw. Its true diagonal would favour small

@@ -18,8 +18,8 @@ from ksd_jax.discrepancy.problem import Problem, pose, read
 from ksd_jax.discrepancy.stein import explain_non_finite, stein_aligned
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.runs.driver import Driver
-from ksd_jax.target import geometry
 from ksd_jax.target.density import LogDensity, Target
+from ksd_jax.target.selection import apportion
 from ksd_jax.tools.moments import Moments, Sample, debias, greedy_kernel, match_moments
 
 _LANE = 256
@@ -101,7 +101,7 @@ def _stratify(problem: Problem, sample: Sample, size: int) -> tuple[np.ndarray, 
     Each pick is charged that norm. Without the bands, a narrow spike inside a wide slab gets next to none.
     """
     norms, known = (np.einsum("ij,ij->i", scores, scores) for scores in (problem.scores, sample.scores))
-    modes = geometry.apportion(problem.shares, size)
+    modes = apportion(problem.shares, size)
     strata, schedule = _BANDS * problem.modes.astype(np.int16), _BANDS * modes.astype(np.int16)
     for mode in range(len(problem.shares)):
         own, weights = known[sample.modes == mode], sample.weights[sample.modes == mode]
@@ -110,7 +110,7 @@ def _stratify(problem: Problem, sample: Sample, size: int) -> tuple[np.ndarray, 
         band = lambda values, edges=edges: np.sum(values > edges[:, None], axis=0, dtype=np.int16)
         strata += band(norms) * (problem.modes == mode)
         shares = np.bincount(band(own), weights) + np.finfo(np.float32).tiny
-        schedule[modes == mode] += geometry.apportion(shares, int(np.sum(modes == mode)))
+        schedule[modes == mode] += apportion(shares, int(np.sum(modes == mode)))
     return strata, schedule
 
 

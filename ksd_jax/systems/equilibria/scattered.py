@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from scipy import special, stats
 
+from ksd_jax.core import noise
 from ksd_jax.core.pytree import Module, static
 from ksd_jax.core.tracing import Lifted
 from ksd_jax.kernels import Kernel
@@ -24,7 +25,6 @@ from ksd_jax.systems.equilibria import grids
 from ksd_jax.systems.equilibria.free_energy import REMEDY, FreeEnergy
 from ksd_jax.systems.equilibria.grids import Function
 from ksd_jax.systems.laws import Law
-from ksd_jax.systems.simulation import noise
 
 _NODES_ALONE, _NODES_INTERACTING = 2**15, 2**11
 _ROUNDS = 24

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ksd_jax.core import noise
 from ksd_jax.core.inputs import as_cloud, as_key
 from ksd_jax.core.pytree import PyTree, is_concrete
 from ksd_jax.core.tracing import Lifted, lift
@@ -17,7 +18,7 @@ from ksd_jax.pairwise import interpolation
 from ksd_jax.runs.driver import Driver, require_memory
 from ksd_jax.systems.checks import check_forces
 from ksd_jax.systems.definitions import McKeanVlasov, System, as_system
-from ksd_jax.systems.simulation import forces, noise, runs, stepping
+from ksd_jax.systems.simulation import forces, runs, stepping
 from ksd_jax.systems.simulation.limits import Limit, mean_field_limit
 from ksd_jax.systems.simulation.stepping import Clouds, Fault, State, Stepper, make_stepper
 from ksd_jax.systems.times import as_times

@@ -14,12 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import pairwise
+from ksd_jax.core import noise
 from ksd_jax.core.inputs import check_positive
 from ksd_jax.core.pytree import Module, PyTree, is_concrete, select, static
 from ksd_jax.kernels.fourier import Fourier
 from ksd_jax.pairwise import sums
 from ksd_jax.systems.dynamics import Dynamics, gradients
-from ksd_jax.systems.simulation import forces, noise
+from ksd_jax.systems.simulation import forces
 
 _SAMPLE = 256  # the particles that are watched to choose and to check a step
 _BLOCK_FLOATS = 2**19

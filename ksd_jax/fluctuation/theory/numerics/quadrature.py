@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from scipy import special, stats
 
+from ksd_jax.core import noise
 from ksd_jax.core.tracing import lift, scalar_valued
 from ksd_jax.fluctuation.theory.numerics.refinement import Level
 from ksd_jax.fluctuation.theory.problem import Problem
@@ -15,7 +16,6 @@ from ksd_jax.pairwise import host
 from ksd_jax.systems.equilibria.grids import Function, Grid
 from ksd_jax.systems.equilibria.solve import Equilibrium
 from ksd_jax.systems.laws import Law, Normal, Uniform
-from ksd_jax.systems.simulation import noise
 
 _STRETCH = {1: 5.0, 2: 2.7}  # a target's lattice is even within this many of its widths, and ever wider beyond
 DRAWS = 2**20  # of a start that has no formula

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ksd_jax.kernels.fourier import cos_sin
+from ksd_jax.core.trigonometry import cos_sin
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from ksd_jax.sampling.density import Density
-from ksd_jax.sampling.frames import Frame, transform
-from ksd_jax.sampling.select import balance
+from ksd_jax.target.selection import balance
+from ksd_jax.target.whitening import Frame
 
 _SHARPENING_STEPS, _WALK_STEPS, _CANDIDATES = 40, 40, 32
 
@@ -25,7 +25,7 @@ def _sharpen(density: Density, peaks: np.ndarray, frames: list[Frame]) -> np.nda
     dot = lambda a, b: np.sum(a * b, axis=1, keepdims=True)
     for _ in range(_SHARPENING_STEPS):
         scores = density(peaks)[1]
-        steps = np.array([transform(f.scale, f.whiten_scores(s)) for f, s in zip(frames, scores, strict=True)])
+        steps = np.array([f.precondition(s) for f, s in zip(frames, scores, strict=True)])
         size = dot(steps, scores)
         direction, previous = steps + size / previous * direction, np.maximum(size, 1e-300)
         probe = direction * (1e-2 / np.sqrt(previous))

@@ -1,0 +1,53 @@
+"""Compiling and running beside other work. XLA releases the interpreter while it does either."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import jax
+
+# These compile a loop of small operations in a third of the time, and run it about as fast.
+_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):
+    _QUICK["xla_cpu_use_fusion_emitters"] = False
+
+
+@cache
+def _jitted(function: Callable[..., Any], quick: bool) -> Any:
+    """`jax.jit(function)`. A `quick` one favours its compilation over its run."""
+    return jax.jit(function, compiler_options=_QUICK if quick and jax.default_backend() == "cpu" else None)
+
+
+def ahead(function: Callable[..., Any], *example: Any, quick: bool) -> Callable[..., Any]:
+    """Start compiling for arguments like these, and return the jitted function, which first waits for that."""
+    compiled, done = _jitted(function, quick), Future[None]()
+    lowered = compiled.lower(*example)
+
+    def compile_() -> None:
+        try:
+            lowered.compile()  # `compiled` finds the executable in JAX's own cache
+        finally:
+            done.set_result(None)
+
+    threading.Thread(target=compile_, name="ksd_jax compiler").start()
+
+    def call(*args: Any) -> Any:
+        done.result()
+        return compiled(*args)
+
+    return call
+
+
+def side_by_side(work: Callable[[int], Any], count: int) -> list[Any]:
+    """`work(k)` for each k, on threads. One compiled loop of small operations keeps only one core busy."""
+    x64 = jax.enable_x64.value
+
+    def as_here(index: int) -> Any:
+        with jax.enable_x64(x64):  # each thread has its own setting
+            return work(index)
+
+    with ThreadPoolExecutor(max(count - 1, 1)) as threads:
+        others = [threads.submit(as_here, index) for index in range(1, count)]
+        return [work(0), *(other.result() for other in others)]

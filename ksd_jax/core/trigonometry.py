@@ -1,0 +1,37 @@
+"""A sine and a cosine that vectorise."""
+
+import math
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpy.polynomial import chebyshev
+
+
+@cache
+def _sine_series(terms: int) -> list[float]:
+    """The polynomial in t^2 that equals sin(2 pi t) / t on [-1/4, 1/4]: Taylor's, economised by Chebyshev's."""
+    taylor = [(-1) ** (k // 2) * (math.pi / 2) ** (k + 1) / math.factorial(k + 1) * (1 - k % 2) for k in range(29)]
+    short = chebyshev.cheb2poly(chebyshev.poly2cheb(taylor)[: 2 * terms - 1])
+    return [float(c) * 4.0 ** (2 * k + 1) for k, c in enumerate(short[::2])]
+
+
+def _sine(turns: Array) -> Array:
+    square, (*rest, value) = turns * turns, _sine_series(9 if turns.dtype == jnp.float64 else 5)
+    for coefficient in reversed(rest):
+        value = value * square + coefficient  # type: ignore[assignment]
+    return turns * value
+
+
+@jax.custom_jvp
+def cos_sin(turns: Array) -> tuple[Array, Array]:
+    """cos and sin of 2 pi turns, to rounding. Polynomials vectorise; XLA's own pair does not on CPU."""
+    t = turns - lax.round(turns, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return _sine(0.25 - jnp.abs(t)), _sine(jnp.where(jnp.abs(t) > 0.25, jnp.where(t > 0, 0.5, -0.5) - t, t))
+
+
+@cos_sin.defjvp
+def _cos_sin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    (cos, sin), rate = cos_sin(*primals), 2 * math.pi * tangents[0]
+    return (cos, sin), (-sin * rate, cos * rate)

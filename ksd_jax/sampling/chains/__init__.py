@@ -1,0 +1,1 @@
+"""Markov chains: their geometry, their kernels, their adaptation and their running sums."""

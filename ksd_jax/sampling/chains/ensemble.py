@@ -1,0 +1,100 @@
+"""The pure step of an ensemble of chains: a transition, its adaptation and its running sums."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.core.tracing import Lifted
+from ksd_jax.sampling.chains import kernels, sums, tuning
+from ksd_jax.sampling.chains.kernels import Chains, Geometry, Proposal
+from ksd_jax.sampling.chains.sums import Sums, Units
+from ksd_jax.sampling.chains.tuning import Tuning
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.density import Target
+
+
+class Model(NamedTuple):
+    """The target in unconstrained coordinates, and what is to be estimated under it."""
+
+    target: Target
+    observe: Lifted  # one point -> the user's coordinates, then the quantities that the model derives from them
+
+    def observables(self, points: Array, values: Array) -> Array:
+        """(N, p), with the log-density last."""
+        return jnp.concatenate([jax.vmap(self.observe)(points), values[:, None]], axis=1)
+
+    @property
+    def num_observables(self) -> int:
+        return self.observe.program.jaxpr.outvars[0].aval.shape[0] + 1  # type: ignore[attr-defined]
+
+
+class Setting(NamedTuple):
+    """What stays fixed during a window of transitions."""
+
+    geometry: Geometry
+    units: Units  # of the points and the log-density
+    observable_units: Units
+
+
+class Ensemble(NamedTuple):
+    """Chains that share their tuning."""
+
+    chains: Chains
+    tuning: Tuning
+    sums: Sums
+    transitions: Any
+    gradients: Any  # that each chain has taken
+    bad_point: Any  # where a score was not finite though there is mass; NaN if none was
+
+
+class Draws(NamedTuple):
+    """States of chains, with any leading axes."""
+
+    points: Any
+    values: Any
+    scores: Any
+    modes: Any
+    observed: Any  # standardised, in float32
+
+
+def step(seed: Array, model: Model, setting: Setting, state: Ensemble) -> tuple[Ensemble, Draws, Proposal]:
+    """One transition of every chain."""
+    geometry, start, index = setting.geometry, state.chains, state.transitions.astype(jnp.uint32)
+    step_sizes, num_steps = tuning.schedule(state.tuning, start)
+    with jax.default_matmul_precision("highest"):
+        end, proposal = kernels.trajectory(seed, index, model.target, geometry, start, step_sizes, num_steps)
+        if geometry.metric.num_modes > 1:
+            end = kernels.jump(seed, index, model.target, geometry, end)
+    observed = setting.observable_units.standard(model.observables(end.points, end.values))
+    observed = jnp.clip(jnp.nan_to_num(observed), -SETTINGS.largest_observable, SETTINGS.largest_observable)
+    worst = jnp.argmax(proposal.bad_score)
+    state = Ensemble(
+        end,
+        tuning.adapt(state.tuning, geometry.metric, start, proposal),
+        state.sums.plus(sums.measure(geometry.metric, setting.units, start, proposal, end, observed)),
+        state.transitions + 1,
+        state.gradients + 2 * num_steps,
+        jnp.where(proposal.bad_score[worst], proposal.chains.points[worst], state.bad_point),
+    )
+    return state, Draws(*end[:4], observed.astype(jnp.float32)), proposal
+
+
+def block_length(count: int, num_observables: int) -> int:
+    """The most transitions that one call of `advance` takes."""
+    return int(np.clip(SETTINGS.block_floats // (count * num_observables), 2, 256))
+
+
+def advance(seed: Array, model: Model, setting: Setting, state: Ensemble, length: Array) -> tuple[Ensemble, Draws]:
+    """Take `length` transitions, and return their draws at the start of a buffer."""
+
+    def body(index: Array, carry: tuple[Ensemble, Draws]) -> tuple[Ensemble, Draws]:
+        state, draws, _ = step(seed, model, setting, carry[0])
+        return state, jax.tree.map(lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0), carry[1], draws)
+
+    shape = len(state.chains.values), model.num_observables
+    example = Draws(*state.chains[:4], jnp.zeros(shape, jnp.float32))
+    buffer = jax.tree.map(lambda row: jnp.zeros((block_length(*shape), *row.shape), row.dtype), example)
+    return lax.fori_loop(np.int32(0), length, body, (state, buffer))

@@ -1,0 +1,170 @@
+"""Finding the hyperparameters that scale other parameters, and fitting the map that removes their funnel."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ksd_jax.sampling.chains.funnel import Funnel
+from ksd_jax.sampling.chains.sums import Units
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.settings import SETTINGS
+
+_BASES = 4  # draws at which the curvature is probed
+_PLAUSIBLE_VARIANCE = 100.0  # of a standardised direction, either way
+_NUDGE, _SHIFT = 0.05, 0.25  # of a parameter, in conditional sds, and of a hyperparameter, in marginal sds
+
+
+class Hierarchy(NamedTuple):
+    """The hyperparameters, strongest first, and the exponents of the precisions that they set."""
+
+    hypers: list[int]
+    exponents: np.ndarray  # (m, m), in units of the marginal sds
+    marginal: Units
+    conditional_sds: np.ndarray
+
+
+def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray) -> Hierarchy | None:
+    """Look for coordinates whose spread changes the curvature along the others."""
+    marginal, slopes = Units.of(points), Units.of(scores).scale
+    order = np.argsort(np.sum((scores / slopes) ** 2, axis=1))
+    bases = points[order[np.linspace(0.35 * len(order), 0.65 * len(order), _BASES).astype(int)]]
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], bases.shape)
+    # A second difference of the score is the gradient of the precision's trace, to which every scaled coordinate adds.
+    behind, here, ahead = density(bases + np.multiply.outer([-1, 0, 1], signs * _NUDGE / slopes))[1]
+    reach = np.abs(np.median(behind - 2 * here + ahead, axis=0)) / (slopes * _NUDGE**2)
+    candidates = [int(j) for j in np.argsort(-reach)[: SETTINGS.funnel_candidates] if reach[j] > SETTINGS.funnel_reach]
+    shifts = lambda js: _SHIFT * marginal.scale * (np.arange(len(slopes)) == np.array(js)[:, None])
+
+    def responses(offsets: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+        """The precision of the other coordinates times random signs, at each base plus each offset."""
+        at, inside = bases + offsets[..., None, :], ~left_out[..., None, :]
+        before, after = density(np.stack([at, at + inside * signs * _NUDGE / slopes]))[1]
+        return inside * (before - after) / (slopes * _NUDGE)
+
+    hypers: list[int] = []
+    for candidate in candidates:
+        move = shifts([candidate])[0]
+        here, there = responses(np.stack([0 * move, move]), np.isin(np.arange(len(slopes)), [*hypers, candidate]))
+        strength = np.median(np.sum((there - here) ** 2, axis=-1)) / _SHIFT**2
+        hypers += [candidate] * bool(strength > SETTINGS.funnel_strength and len(hypers) < SETTINGS.max_hyperparameters)
+    if not hypers:
+        return None
+
+    # The change of the precision with h_k is a multiple of exp(g_k . h), so a second shift shows g_k.
+    moves = shifts([-1, *hypers])
+    table = responses(moves[:, None] + moves, moves.any(axis=0))
+    changes = table[1:] - table[:1]
+    products = np.einsum("klbj,kbj->kl", changes, changes[:, 0])
+    exponents = np.log(np.clip(np.nan_to_num(products[:, 1:] / products[:, :1], nan=1), 0.1, 10)) / _SHIFT
+    rising = np.sign(np.einsum("kbj,bj->k", changes[:, 0], signs))
+    np.fill_diagonal(exponents, rising * np.maximum(rising * np.diagonal(exponents), SETTINGS.least_exponent))
+    # Under a true scale, the change of the precision keeps its direction.
+    moved = changes[np.arange(len(hypers)), 1 + np.arange(len(hypers))]
+    kept = np.flatnonzero(np.diagonal(products[:, 1:]) > 0.8 * np.sqrt(products[:, 0] * np.sum(moved**2, axis=(1, 2))))
+    return Hierarchy([hypers[k] for k in kept], exponents[np.ix_(kept, kept)], marginal, 1 / slopes) if len(kept) else None
+
+
+def _basis(density: Density, hierarchy: Hierarchy, centre: np.ndarray) -> np.ndarray | None:
+    """Directions, in conditional sds, along which the precision stays diagonal as the hyperparameters change.
+
+    They are the generalised eigenvectors of the Hessians at two values. In a latent series they are its frequencies.
+    """
+    hypers, exponents, marginal, sds = hierarchy
+    others = np.setdiff1d(np.arange(len(centre)), hypers)
+    stiffer, rates = centre.copy(), np.diagonal(exponents)
+    # The deepest funnel dominates, so that the directions that it leaves alone come out exactly.
+    stiffer[hypers] += marginal.scale[hypers] / rates * 0.5 * 0.02 ** np.argsort(np.argsort(-np.abs(rates)))
+    nudges = _NUDGE * sds * (np.arange(len(centre)) == np.r_[-1, others][:, None])
+    values, scores = density(np.stack([centre + nudges, stiffer + nudges]))
+    if not np.isfinite(values).all():
+        return None
+    hessians = ((scores[:, :1] - scores[:, 1:]) * sds / _NUDGE)[..., others]
+    usual, stiff = (hessians + hessians.mT) / 2
+    curvatures, vectors = np.linalg.eigh(usual)
+    # No direction is much wider than the draws show, whatever the curvature at their centre.
+    root = vectors / np.sqrt(np.maximum(np.abs(curvatures), 0.25 / np.sum((marginal.scale / sds)[others] ** 2)))
+    basis = np.eye(len(centre))
+    basis[np.ix_(others, others)] = (root @ np.linalg.eigh(root.T @ (stiff - usual) @ root)[1]).T
+    return basis
+
+
+def _regress(roots: np.ndarray, w: np.ndarray, scores: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each direction's precision and shift coefficients, in which its score is linear, by the Fisher divergence.
+
+    That weighs each row by the inverse of the precision, for which `start` has the first coefficients.
+    """
+    (count, dim), size = w.shape, 1 + roots.shape[1]
+    terms = np.hstack([np.ones((count, 1)), roots**2, roots])
+    outer = (terms[:, :, None] * terms[:, None]).reshape(count, -1)
+    unknowns, dropped = np.arange(size + terms.shape[1]), np.zeros((dim, size), bool)
+    weights = 1 / (terms[:, :size] @ start)
+    for _ in range(2):
+        by_w = weights * w
+        plain, once, twice = ((a.T @ outer).reshape(dim, *[terms.shape[1]] * 2) for a in (weights, by_w, by_w * w))
+        normal = np.block([[twice[:, :size, :size], -once[:, :size]], [-once[..., :size], plain]])
+        right = np.hstack([-(by_w * scores).T @ terms[:, :size], (weights * scores).T @ terms])
+        kept = ~np.hstack([dropped, np.zeros((dim, 1), bool), dropped[:, 1:], np.zeros((dim, size - 1), bool)])
+        diagonal = normal[:, unknowns, unknowns] * (1 + 1e-8) + 1e-300
+        normal *= kept[:, None] & kept[..., None]
+        normal[:, unknowns, unknowns] = diagonal
+        solution = np.linalg.solve(normal, (right * kept)[..., None])[..., 0].T
+        precisions, shifts = np.maximum(solution[:size], 0), solution[size:]
+        precisions[0] += 1e-8 * precisions.sum(axis=0) + 1e-30
+        fitted = terms[:, :size] @ precisions
+        # Where the model fails, a direction stays as it is.
+        squares = np.mean((fitted * w - terms @ shifts) ** 2 / fitted, axis=0)
+        failed = ~((squares > 1 / _PLAUSIBLE_VARIANCE) & (squares < _PLAUSIBLE_VARIANCE))
+        precisions[:, failed], shifts[:, failed] = 0, 0
+        precisions[0, failed] = fitted[:, failed] = 1 / w[:, failed].var(axis=0)
+        # A row that the model cannot describe must not spoil its fit to the others.
+        misfits = np.mean((scores - terms @ shifts + fitted * w) ** 2 / fitted, axis=1)
+        weights = 1 / (fitted * (1 + misfits / (4 * np.median(misfits) + 0.1))[:, None])
+        # A term that never matters among the rows is noise, which would grow without limit beyond them.
+        dropped = solution[:size].T <= 0
+        dropped[:, 1:] |= precisions[1:].T * np.sqrt(fitted.T**-2 @ roots**4 / count) < 0.02
+    return precisions, shifts
+
+
+def _fitted(
+    density: Density, hierarchy: Hierarchy, basis: np.ndarray | None, points: np.ndarray, scores: np.ndarray
+) -> Funnel:
+    """Fit to the draws, and then also to copies of them that this first map carries deeper into the funnel and out."""
+    hypers, exponents, marginal, units = hierarchy
+    funnel, count = Funnel.identity(len(units)), len(hypers)
+    others = np.setdiff1d(np.arange(len(units)), hypers)
+    units = np.where(np.isin(np.arange(len(units)), hypers), marginal.scale, units)
+    funnel.hypers[np.arange(count), hypers], funnel.exponents[:count, :count] = 1, exponents
+    funnel.precisions[1 : 1 + count, others] = 1
+    funnel = funnel._replace(active=np.True_, origin=marginal.centre, units=units)
+    funnel = funnel if basis is None else funnel._replace(rotated=np.True_, basis=basis)
+
+    def refit(w: np.ndarray, scores: np.ndarray) -> None:
+        scores = funnel.turned(scores * units, transpose=True)
+        start = funnel.precisions[: 1 + count, others]
+        precisions, shifts = _regress(funnel.roots(w)[:, :count], w[:, others], scores[:, others], start)
+        funnel.precisions[: 1 + count, others] = precisions
+        funnel.shifts[np.ix_(np.r_[: 1 + count, 1 + len(funnel.hypers) + np.arange(count)], others)] = shifts
+
+    refit(w := funnel.in_basis(points), scores)
+    y = funnel.standardised(w[::3])
+    y[:, hypers] = SETTINGS.funnel_extrapolation * np.random.default_rng(0).uniform(-1, 1, (len(y), count)) / count**0.25
+    values, far_scores = density(funnel.place(y))
+    usable = np.isfinite(values)
+    refit(np.vstack([w, funnel.unstandardised(y[usable])]), np.vstack([scores, far_scores[usable]]))
+    return funnel
+
+
+def candidates(
+    density: Density, hierarchy: Hierarchy, points: np.ndarray, scores: np.ndarray, diagonal: bool
+) -> Iterator[Funnel]:
+    """The map that scales each coordinate, if asked for, then the one for a basis, then those of fewer scales."""
+    if diagonal:
+        yield _fitted(density, hierarchy, None, points, scores)
+    if points.shape[1] <= SETTINGS.funnel_basis_limit:
+        centre = points.mean(axis=0)
+        if (basis := _basis(density, hierarchy, centre)) is not None:
+            yield _fitted(density, hierarchy, basis, points, scores)
+    if len(hierarchy.hypers) > 1:
+        fewer = hierarchy._replace(hypers=hierarchy.hypers[:-1], exponents=hierarchy.exponents[:-1, :-1])
+        yield from candidates(density, fewer, points, scores, diagonal and points.shape[1] > SETTINGS.funnel_basis_limit)

@@ -1,0 +1,160 @@
+"""The Markov kernels, each on many chains at once: a trajectory within a mode, and a jump between modes.
+
+The chains live on pairs (y, mode), with density target(y) share(mode | y). Both kernels leave it invariant whatever
+the geometry is.
+
+References: Robnik, Cohn-Gordon and Seljak (2025), Metropolis adjusted microcanonical Hamiltonian Monte Carlo;
+Bou-Rabee, Carpenter and Marsden (2024), GIST: Gibbs self-tuning for locally adaptive Hamiltonian Monte Carlo.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ksd_jax.core import noise
+from ksd_jax.core.pytree import select
+from ksd_jax.sampling.chains import funnel
+from ksd_jax.sampling.chains.funnel import Funnel
+from ksd_jax.sampling.chains.metric import Metric
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.density import Target
+
+_OUTER_KICK = 0.1931833275037836  # McLachlan's two-stage integrator of least error
+_SPARE_DRAWS = 6  # normal draws that make the jitter and the acceptance threshold
+
+
+class Geometry(NamedTuple):
+    """Where the chains move: in the coordinates y of the funnel map, if there is one, under a metric."""
+
+    metric: Metric
+    funnel: Funnel | None = None
+
+
+class Chains(NamedTuple):
+    """One row for each chain."""
+
+    points: Any  # x, with the target's log-density and score there
+    values: Any
+    scores: Any
+    modes: Any
+    mapped: Any  # y, with its own log-density and score
+    mapped_values: Any
+    mapped_scores: Any
+    pulls: Any  # the metric's covariance times the score of y
+
+
+class Proposal(NamedTuple):
+    """What a trajectory reached, for adaptation and diagnosis."""
+
+    chains: Chains
+    sweep: Array  # the derivative of its end in the logarithm of its duration
+    acceptance: Array
+    accuracy: Array  # the acceptance probability from the energy error alone
+    hit_wall: Array  # whether it ran out of the support with its energy intact
+    bad_score: Array  # whether it met a score that is not finite, where the log-density is and has mass
+
+
+def evaluate(target: Target, geometry: Geometry, mapped: Array, modes: Array) -> Chains:
+    """Chains at the given y."""
+    points = funnel.place(geometry.funnel, mapped)
+    values, scores = target.evaluate(points)
+    mapped_values, mapped_scores = funnel.pull_back(geometry.funnel, mapped, values, scores)
+    pulls = geometry.metric.precondition(modes, mapped_scores)
+    return Chains(points, values, scores, modes, mapped, mapped_values, mapped_scores, pulls)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b, axis=1)
+
+
+def _kick(chains: Chains, velocity: Array, times: Array, freedom: int) -> tuple[Array, Array]:
+    """Turn each unit velocity towards its score for the given time, exactly. Also return the energy that it gains."""
+    force = jnp.sqrt(jnp.maximum(_dot(chains.mapped_scores, chains.pulls), jnp.finfo(times.dtype).tiny))
+    cosine, rapidity = _dot(velocity, chains.mapped_scores) / force, times * force / freedom
+    turn = -jnp.expm1(-rapidity)
+    excess = (1 - cosine) * turn * (2 - turn) / 2
+    along = turn * (2 - turn + cosine * turn) / (2 * force * (1 - excess))
+    turned = along[:, None] * chains.pulls + ((1 - turn) / (1 - excess))[:, None] * velocity
+    return turned, freedom * (rapidity + jnp.log1p(-excess))
+
+
+def _log_damping(chains: Chains) -> Array:
+    """How much smaller steps must be at each point. A score far above its usual size means high curvature."""
+    usual = 3 * chains.points.shape[1] + 6
+    return -jnp.log1p((_dot(chains.mapped_scores, chains.pulls) / usual) ** 2) / 4
+
+
+def _log_logistic(x: Array) -> Array:
+    return -jnp.abs(x) - 2 * jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+def _log_share(metric: Metric, chains: Chains) -> Array | float:
+    if metric.num_modes == 1:
+        return 0.0
+    return jnp.take_along_axis(metric.log_shares(chains.mapped), chains.modes[:, None], axis=1)[:, 0]
+
+
+def trajectory(
+    seed: Array, index: Array, target: Target, geometry: Geometry, chains: Chains, step_sizes: Array, num_steps: Array
+) -> tuple[Chains, Proposal]:
+    """Move each chain at constant speed for `num_steps` steps of two gradients, and accept or reject the end.
+
+    A constant speed means that no force, however steep, throws a chain far from the mass. The velocity has a few
+    spare components that feel no force, which makes this work in one dimension too. Each chain draws its step size
+    around a value that depends on its position, and the acceptance ratio corrects for that.
+    """
+    (count, dim), dtype, metric, modes = chains.points.shape, chains.points.dtype, geometry.metric, chains.modes
+    sphere = dim + SETTINGS.spare_dimensions
+    normal = noise.normal(seed, index, (count, sphere + _SPARE_DRAWS), jnp.float32).astype(dtype)
+    first, second, threshold = jnp.sum(normal[:, sphere:].reshape(count, 3, 2) ** 2, axis=2).T / 2  # exponential
+    direction = normal[:, :dim] / jnp.linalg.norm(normal[:, :sphere], axis=1, keepdims=True)
+    jitter, damping = jnp.log(first / second), _log_damping(chains)
+    sizes = metric.at(step_sizes, modes) * sphere**0.5 * jnp.exp(damping + SETTINGS.step_jitter * jitter)
+
+    def stage(k: Array, carry: tuple[Chains, Array, Array, Array]) -> tuple[Chains, Array, Array, Array]:
+        now, velocity, gained, last_error = carry
+        error = gained + chains.mapped_values - now.mapped_values
+        share = jnp.where(k % 2 == 1, 1 - 2 * _OUTER_KICK, jnp.where(k == 0, 1, 2).astype(dtype) * _OUTER_KICK)
+        velocity, gain = _kick(now, velocity, share * sizes, sphere - 1)
+        alive = jnp.isfinite(error + gain)  # a chain stays at the first point that is not finite
+        mapped = now.mapped + jnp.where(alive[:, None], sizes[:, None] / 2 * velocity, 0)
+        return evaluate(target, geometry, mapped, modes), velocity, gained + gain, jnp.where(alive, error, last_error)
+
+    velocity, zeros = metric.at(metric.scales, modes) * metric.stretch(modes, direction, 1), jnp.zeros(count, dtype)
+    end, velocity, gained, last_error = lax.fori_loop(0, 2 * num_steps, stage, (chains, velocity, zeros, zeros))
+    velocity, gain = _kick(end, velocity, _OUTER_KICK * sizes, sphere - 1)
+    error = gained + gain + chains.mapped_values - end.mapped_values
+
+    reverse_jitter = jitter + (damping - _log_damping(end)) / SETTINGS.step_jitter
+    log_ratio = _log_logistic(reverse_jitter) - _log_logistic(jitter) - error
+    log_ratio += _log_share(metric, end) - _log_share(metric, chains)
+    finite = jnp.isfinite(log_ratio)
+    probability = lambda log_ratio: jnp.where(finite, jnp.exp(jnp.minimum(log_ratio, 0)), 0)
+    intact = jnp.abs(last_error) < SETTINGS.plausible_energy + jnp.sqrt(jnp.asarray(dim, dtype))
+    has_mass = end.values > chains.values - SETTINGS.plausible_energy
+    proposal = Proposal(
+        end,
+        velocity * (num_steps.astype(dtype) * sizes)[:, None],
+        probability(log_ratio),
+        probability(-error),
+        hit_wall=~jnp.isfinite(end.values) & intact,
+        bad_score=jnp.isfinite(end.values) & has_mass & ~jnp.isfinite(jnp.sum(end.scores, axis=1)),
+    )
+    return jax.vmap(select)(finite & (-threshold < log_ratio), end, chains), proposal
+
+
+def jump(seed: Array, index: Array, target: Target, geometry: Geometry, chains: Chains) -> Chains:
+    """Propose the same whitened point in another mode. This is what gives modes their true weights."""
+    metric, count = geometry.metric, len(chains.modes)
+    gumbel = -jnp.log(-jnp.log(noise.uniform(seed, ~index, (3, count, metric.num_modes), chains.points.dtype)))
+    draw = lambda logits, gumbel: jnp.argmax(logits + gumbel, axis=1).astype(chains.modes.dtype)
+    modes = draw(metric.log_shares(chains.mapped), gumbel[0])
+    chains = chains._replace(modes=modes, pulls=metric.precondition(modes, chains.mapped_scores))
+    others = draw(jnp.log(metric.proposal)[None], gumbel[1])
+    proposed = evaluate(target, geometry, metric.place(others, metric.whiten(modes, chains.mapped)), others)
+    offsets = metric.log_volumes - jnp.log(metric.proposal)
+    new, old = (c.mapped_values + _log_share(metric, c) + offsets[c.modes] for c in (proposed, chains))
+    accepted = (-jnp.exp(-gumbel[2, :, 0]) < new - old) & jnp.isfinite(new + jnp.sum(proposed.pulls, axis=1))
+    return jax.vmap(select)(accepted, proposed, chains)

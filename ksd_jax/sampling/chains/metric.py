@@ -1,0 +1,119 @@
+"""The frames of all the modes, packed so that one executable serves every rank."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.kernels import matmul
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import Frame, namespace
+
+
+def capacity(dim: int) -> int:
+    """The most directions that a frame keeps."""
+    return min(dim, max(SETTINGS.least_rank, SETTINGS.metric_floats // dim))
+
+
+class Metric(NamedTuple):
+    """K frames with rough weights. Their directions form one list in blocks, of which the first `used` count."""
+
+    centres: Any  # (K, d)
+    scales: Any
+    sds: Any
+    log_weights: Any  # (K,)
+    log_volumes: Any
+    directions: Any  # (blocks, size, d)
+    stretches: Any  # (blocks, size)
+    owners: Any  # the mode of each direction
+    used: Any
+
+    @classmethod
+    def of(cls, frames: Sequence[Frame], log_weights: Any) -> "Metric":
+        """From NumPy or JAX frames. The shapes depend only on the dimension and the number of frames."""
+        xp, dim = namespace(frames[0].centre), len(frames[0].centre)
+        room = capacity(dim) * len(frames)
+        size = min(room, SETTINGS.block_rank)
+        stretches = xp.concatenate([frame.stretches for frame in frames])
+        owners = xp.concatenate([xp.full(len(frame.stretches), k, "int32") for k, frame in enumerate(frames)])
+        order = xp.argsort(stretches == 1, stable=True)
+
+        def packed(rows: Any, fill: float) -> Any:
+            padding = [(0, room + -room % size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
+            return xp.pad(rows[order], padding, constant_values=fill).reshape(-1, size, *rows.shape[1:])
+
+        stacked = (xp.stack([getattr(frame, name) for frame in frames]) for name in ("centre", "scale", "sds"))
+        shifted = log_weights - xp.max(log_weights)
+        return cls(
+            *stacked,
+            shifted - xp.log(xp.sum(xp.exp(shifted))),
+            xp.stack([frame.log_volume for frame in frames]),
+            packed(xp.concatenate([frame.directions for frame in frames]), 0),
+            packed(stretches, 1),
+            packed(owners, 0),
+            xp.asarray(-(-xp.sum(stretches != 1) // size), "int32"),
+        )
+
+    @property
+    def num_modes(self) -> int:
+        return len(self.centres)
+
+    @property
+    def proposal(self) -> Any:
+        """Probabilities that visit every mode, however wrong the weights are."""
+        return (namespace(self.log_weights).exp(self.log_weights) + 1 / self.num_modes) / 2
+
+    def frame(self, mode: int) -> Frame:
+        """One frame, on the host."""
+        own = (self.owners == mode) & (self.stretches != 1)
+        return Frame(self.centres[mode], self.scales[mode], self.directions[own], self.stretches[own])
+
+    def at(self, table: Array, modes: Array) -> Array:
+        """Each chain's row of a table over the modes."""
+        return table[:1] if self.num_modes == 1 else table[modes]
+
+    def stretch(self, modes: Array, rows: Array, power: int) -> Array:
+        """`Frame.stretch` of each row in the frame of its mode. It is differentiable in `rows` alone."""
+        return _stretch(self, modes, rows, power)
+
+    def place(self, modes: Array, z: Array) -> Array:
+        return self.at(self.centres, modes) + self.at(self.scales, modes) * self.stretch(modes, z, 1)
+
+    def whiten(self, modes: Array, points: Array) -> Array:
+        return self.stretch(modes, (points - self.at(self.centres, modes)) / self.at(self.scales, modes), -1)
+
+    def precondition(self, modes: Array, scores: Array) -> Array:
+        scales = self.at(self.scales, modes)
+        return scales * self.stretch(modes, scales * scores, 2)
+
+    def log_shares(self, points: Array) -> Array:
+        """The log-probability of each mode given each point, as (N, K), if the frames were the target."""
+        squares = jnp.sum(((points[:, None] - self.centres) / self.scales) ** 2, axis=-1)
+        owners, directions = self.owners.ravel(), self.directions.reshape(-1, points.shape[1])
+        duals = directions / self.scales[owners]
+        along = matmul(points - self.centres[0], duals.T) - jnp.sum((self.centres - self.centres[0])[owners] * duals, 1)
+        excess = along**2 * (self.stretches.ravel() ** -2 - 1)[None]
+        squares += jax.ops.segment_sum(excess.T, owners, self.num_modes).T
+        return jax.nn.log_softmax((self.log_weights - self.log_volumes)[None] - squares / 2)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _stretch(metric: Metric, modes: Array, rows: Array, power: int) -> Array:
+    def add(block: Array | int, total: Array) -> Array:
+        gains = (metric.stretches[block] ** power - 1)[None]
+        if metric.num_modes > 1:
+            gains = jnp.where(metric.owners[block][None] == modes[:, None], gains, 0)
+        return total + matmul(matmul(rows, metric.directions[block].T) * gains, metric.directions[block])
+
+    return add(0, rows) if len(metric.directions) == 1 else lax.fori_loop(np.int32(0), metric.used, add, rows)
+
+
+# The map is linear and symmetric, so it is its own transpose, which a loop of traced length does not have.
+_stretch.defvjp(
+    lambda metric, modes, rows, power: (_stretch(metric, modes, rows, power), (metric, modes)),
+    lambda power, saved, cotangent: (None, None, _stretch(*saved, cotangent, power)),
+)

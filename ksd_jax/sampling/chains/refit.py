@@ -1,0 +1,107 @@
+"""A better geometry from a window of draws. Each candidate is judged on chains that it was not fitted to."""
+
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ksd_jax.sampling.chains import funnel_fit
+from ksd_jax.sampling.chains.ensemble import Draws
+from ksd_jax.sampling.chains.funnel import Funnel
+from ksd_jax.sampling.chains.metric import capacity
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target import whitening
+from ksd_jax.target.whitening import Frame
+
+
+def fit_frame(points: Any, scores: Any, rank: int, has_walls: Any = False) -> Frame:
+    """A frame of at most this rank, from NumPy or JAX rows that are grouped by chain."""
+    xp, (count, dim) = whitening.namespace(points), points.shape
+    floor = xp.where(has_walls, *SETTINGS.variance_floors).astype(points.dtype)
+    rough = whitening.fit(points[:: 1 + count // 128], scores[:: 1 + count // 128], 0, floor=floor)
+    return whitening.fit(
+        points,
+        scores,
+        min(rank, count // 3),
+        weights=whitening.robust_weights(rough, points, scores),
+        floor=floor,
+        held_out=count // 3 * (count < SETTINGS.ample_draws * dim),
+        threshold=SETTINGS.least_stretch * (dim > SETTINGS.block_rank),
+    )
+
+
+def _misfit(frame: Frame, points: np.ndarray, scores: np.ndarray) -> float:
+    points, scores = points[-len(points) // 3 :], scores[-len(points) // 3 :]
+    misfit = whitening.misfit(frame, points, scores, whitening.robust_weights(frame, points, scores))
+    return float(np.nan_to_num(misfit, nan=np.inf))
+
+
+def next_rank(frame: Frame, rank: int) -> int:
+    """More directions, if most of those that were fitted matter."""
+    saturated = np.count_nonzero(frame.stretches != 1) > SETTINGS.saturation * len(frame.stretches)
+    return min(rank * (2 if saturated and len(frame.stretches) >= rank else 1), capacity(len(frame.centre)))
+
+
+def improved(old: Frame | None, points: np.ndarray, scores: np.ndarray, rank: int, has_walls: bool) -> Frame:
+    """A new frame, unless the draws are too few to match the old one's rank and it still fits them better."""
+    new = fit_frame(points, scores, rank, has_walls)
+    if old is None:
+        return new
+    if not all(np.isfinite(field).all() for field in new):
+        return old
+    had_more = np.count_nonzero(old.stretches != 1) > len(new.stretches) or len(points) < 8 * len(new.stretches)
+    if had_more and not has_walls and _misfit(old, points, scores) < _misfit(new, points, scores):
+        return old._replace(centre=new.centre)
+    return new
+
+
+DEBUG = False
+class _Trial(NamedTuple):
+    funnel: Funnel
+    frame: Frame
+    coupling: float  # of the worst hyperparameter: about its autocorrelation time, and 1 if nothing holds it back
+    cost: float
+
+
+def _trial(funnel: Funnel, frame: Frame, hypers: list[int], points: np.ndarray, scores: np.ndarray) -> _Trial:
+    held = slice(-len(points) // 3, None)
+    slopes = frame.precondition(scores[held])[:, hypers] / frame.sds[hypers] ** 2
+    coupling = float(np.nan_to_num(np.max(points[:, hypers].var(axis=0) * slopes.var(axis=0)), nan=np.inf))
+    handicap = SETTINGS.funnel_handicap ** (int(funnel.active) + int(funnel.rotated))
+    return _Trial(funnel, frame, coupling, handicap * max(coupling, 1) * _misfit(frame, points, scores))
+
+
+def with_funnel(
+    density: Density, old: Funnel, frame: Frame, draws: Draws, rank: int, allowance: int
+) -> tuple[Funnel, Frame, int]:
+    """The funnel map under which the chains should mix fastest, or none, and the frame in its coordinates.
+
+    At most `allowance` new maps are tried. Their number is returned last.
+    """
+    points, values, scores = draws[:3]
+    hierarchy = funnel_fit.find_hierarchy(density, points, scores) if allowance > 0 else None
+    if hierarchy is None and old.active:
+        y, _, slopes = old.release(points, values, scores)
+        return old, improved(frame, y, slopes, rank, False), 0
+    none, plain = Funnel.identity(points.shape[1]), improved(None if old.active else frame, points, scores, rank, False)
+    if hierarchy is None:
+        return none, plain, 0
+
+    def tried(funnel: Funnel) -> list[_Trial]:
+        y, _, slopes = funnel.release(points, values, scores)
+        if not np.isfinite(np.vdot(y, y) * np.vdot(slopes, slopes)):
+            return []
+        return [_trial(funnel, fit_frame(y, slopes, rank), hierarchy.hypers, y, slopes)]
+
+    trials, fits = [_trial(none, plain, hierarchy.hypers, points, scores)], 0
+    training = slice(0, 2 * len(points) // 3, max(1, len(points) // 2 // SETTINGS.funnel_rows))
+    funnels = islice(funnel_fit.candidates(density, hierarchy, points[training], scores[training], not old.rotated), allowance)
+    # The first map to leave little of the coupling is good enough.
+    enough = max(SETTINGS.harmless_coupling, trials[0].coupling**SETTINGS.remaining_coupling)
+    while min(trial.coupling for trial in trials) > enough and (funnel := next(funnels, None)):
+        trials, fits = trials + tried(funnel), fits + 1
+    if old.active and min(trial.coupling for trial in trials) > enough:
+        trials += tried(old)
+    if DEBUG: print('      hypers', hierarchy.hypers, (np.diag(hierarchy.exponents)/hierarchy.marginal.scale[hierarchy.hypers]).round(2), [(int(t.funnel.active)+int(t.funnel.rotated), round(t.coupling,1), round(t.cost,1)) for t in trials])
+    return *min(trials, key=lambda trial: trial.cost)[:2], fits

@@ -1,0 +1,77 @@
+"""Running sums over the transitions of each chain, from which every estimate and every diagnostic follows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.sampling.chains.kernels import Chains, Proposal
+from ksd_jax.sampling.chains.metric import Metric
+from ksd_jax.target.controls import linear_controls
+from ksd_jax.target.whitening import namespace
+
+# The products of y, y^2 and their two controls that a regression needs, beyond y^2 itself.
+PAIRS = ((1, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 2), (2, 3), (3, 3))
+
+
+class Units(NamedTuple):
+    """A centre and a scale for each column, which keep sums of powers well conditioned."""
+
+    centre: Any
+    scale: Any
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Units":
+        """From quantiles, which exist whatever the tails."""
+        rows = np.sort(np.nan_to_num(rows[:: 1 + len(rows) // 256]), axis=0)
+        low, middle, high = rows[(np.array([0.16, 0.5, 0.84]) * len(rows)).astype(int)]
+        spread = np.where(high > low, high - low, rows[-1] - rows[0]) / 2
+        return cls(middle, np.where(spread > 0, spread, 1))
+
+    def standard(self, rows: Any) -> Any:
+        return (rows - self.centre[None]) / self.scale[None]
+
+    def tamed(self, rows: Any) -> Any:
+        """Standardised and softly limited to (-3, 3)."""
+        standard = self.standard(rows)
+        return standard / namespace(standard).sqrt(1 + standard**2 / 9)
+
+
+class Sums(NamedTuple):
+    """Axis 0 is over the chains. Sums of successive transitions add."""
+
+    transitions: Any  # (C,)
+    moments: Any  # (C, 4, p): each observable, its square, and the two controls of the first d
+    products: Any  # (C, 8, p): their `PAIRS`
+    tamed: Any  # (C, 3, d + 1): the powers 1, 2 and 4 of each tamed coordinate, and of the log-density
+    visits: Any  # (C, K)
+    walls: Any  # (C,): trajectories that left the support
+    wall_sides: Any  # (C, d): the signs of their displacements
+
+    @classmethod
+    def zeros(cls, count: int, dim: int, num_observables: int, num_modes: int, dtype: Any = np.float64) -> "Sums":
+        shapes = (), (4, num_observables), (len(PAIRS), num_observables), (3, dim + 1), (num_modes,), (), (dim,)
+        return cls(*(np.zeros((count, *shape), dtype) for shape in shapes))
+
+    def plus(self, other: "Sums") -> "Sums":
+        return jax.tree.map(lambda a, b: a + b, self, other)
+
+
+def measure(metric: Metric, units: Units, start: Chains, proposal: Proposal, end: Chains, observed: Array) -> Sums:
+    """One transition's terms. `observed` is standardised, and `units` are of the points and the log-density."""
+    (count, dim), dtype = end.points.shape, end.points.dtype
+    centres, sds = (metric.at(table, end.modes) for table in (metric.centres, metric.sds))
+    controls = linear_controls((end.mapped - centres) / sds, end.pulls / sds)
+    terms = [observed, observed**2, *(jnp.pad(c, ((0, 0), (0, observed.shape[1] - dim))) for c in controls)]
+    tamed = units.tamed(jnp.concatenate([end.points, end.values[:, None]], axis=1))
+    return Sums(
+        jnp.ones(count, dtype),
+        jnp.stack(terms, axis=1),
+        jnp.stack([terms[i] * terms[j] for i, j in PAIRS], axis=1),
+        jnp.stack([tamed, tamed**2, tamed**4], axis=1),
+        jax.nn.one_hot(end.modes, metric.num_modes, dtype=dtype),
+        proposal.hit_wall.astype(dtype),
+        jnp.where(proposal.hit_wall[:, None], jnp.sign(proposal.chains.points - start.points), 0),
+    )

@@ -1,0 +1,92 @@
+"""Step sizes and the length of a trajectory, learned across the chains at a rate that falls to zero.
+
+The length minimises the cost of an independent draw of the slowest coordinates and of their spreads. It follows
+Hoffman, Radul and Sountsov (2021), An adaptive-MCMC scheme for setting trajectory lengths, in differentiating a
+squared jump at the trajectory's end.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ksd_jax.sampling.chains.kernels import Chains, Proposal
+from ksd_jax.sampling.chains.metric import Metric
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import namespace
+
+_QUARTER_PERIOD = np.pi / 2  # carries a standard normal to an independent point
+_GOLDEN = 0.6180339887  # its multiples fill the unit interval evenly
+
+
+class Tuning(NamedTuple):
+    """Times are in units in which a standard normal has period 2 pi."""
+
+    step_sizes: Any  # by mode
+    duration: Any
+    accuracy: Any  # the acceptance probability that step sizes aim at
+    age: Any  # transitions since the geometry changed
+    averages: Any  # (3, 2, d): the squared jump, its derivative in log-duration and the variance, of two features
+
+    @classmethod
+    def initial(cls, num_modes: int, dim: int, dtype: Any = np.float64) -> "Tuning":
+        numbers = np.full(num_modes, dim**-0.25), _QUARTER_PERIOD, SETTINGS.accuracy[0], 0, np.zeros((3, 2, dim))
+        return cls(*(np.array(number, dtype) for number in numbers))
+
+
+def schedule(tuning: Tuning, chains: Chains) -> tuple[Array, Array]:
+    """The step sizes and the number of steps of the next trajectory. Its length varies, so that nothing resonates."""
+    duration = tuning.duration * (1 + SETTINGS.duration_jitter * (2 * (tuning.age * _GOLDEN % 1) - 1))
+    typical = jnp.exp(jnp.mean(jnp.log(tuning.step_sizes)[chains.modes]))
+    steps = jnp.clip(jnp.ceil(duration / typical), 1, SETTINGS.max_steps)
+    return tuning.step_sizes * jnp.minimum(duration / (steps * typical), 1), steps.astype(jnp.int32)
+
+
+def _jumps(metric: Metric, start: Chains, proposal: Proposal) -> Array:
+    """This transition's share of `Tuning.averages`."""
+    centres, sds = (metric.at(table, start.modes) for table in (metric.centres, metric.sds))
+    weights = proposal.acceptance[:, None]
+    before = (start.mapped - centres) / sds
+    after = jnp.where(weights > 0, (proposal.chains.mapped - centres) / sds, before)
+    sweep = jnp.where(weights > 0, proposal.sweep / sds, 0)
+    size_before, size_after = jnp.sqrt(1 + before**2), jnp.sqrt(1 + after**2)
+    old = jnp.stack([before, size_before])
+    jumps, sweeps = jnp.stack([after, size_after]) - old, jnp.stack([sweep, sweep * after / size_after])
+    spread = (old - jnp.mean(old, axis=1, keepdims=True)) ** 2
+    return jnp.mean(jnp.stack([weights[None] * jumps**2, 2 * weights[None] * jumps * sweeps, spread]), axis=2)
+
+
+def adapt(tuning: Tuning, metric: Metric, start: Chains, proposal: Proposal) -> Tuning:
+    """Learn from one trajectory of every chain."""
+    dtype, rate = tuning.duration.dtype, 1 / (1 + tuning.age / SETTINGS.adaptation_age)
+    inside = (~proposal.hit_wall).astype(dtype)
+    members = (start.modes[None] == jnp.arange(metric.num_modes, dtype=start.modes.dtype)[:, None]).astype(dtype)
+    members *= inside[None]
+    surplus = jnp.sum(members * (proposal.accuracy - tuning.accuracy)[None], axis=1) / (jnp.sum(members, axis=1) + 2)
+    step_sizes = jnp.minimum(tuning.step_sizes * jnp.exp(2 * rate * surplus), 1.5 * tuning.duration)
+
+    latest = _jumps(metric, start, proposal)
+    averages = tuning.averages + (latest - tuning.averages) * jnp.maximum(rate / 8, 1 / (1 + tuning.age))
+    jumps, _, variances = averages + jnp.finfo(dtype).tiny
+    decorrelation = jnp.clip(jumps / (2 * variances), 1e-4, 1.5)  # 1 - rho
+    # How fast the log of the autocorrelation time, (1 + rho) / (1 - rho), falls with the log of the duration.
+    gains = latest[1] / jumps * 2 / (2 - decorrelation)
+    weights = ((2 / decorrelation - 1) / (2 / jnp.min(decorrelation) - 1)) ** SETTINGS.slowness_power
+    # A transition costs its steps and a little more, and one that ends at a wall is lost.
+    steps = tuning.duration / jnp.max(step_sizes)
+    cost = steps / (steps + SETTINGS.transition_cost) - jnp.log(jnp.mean(inside) + 1e-3)
+    change = jnp.clip(jnp.sum(weights * gains) / jnp.sum(weights) - cost, -2, 2)
+    duration = tuning.duration * jnp.exp(SETTINGS.duration_rate * rate * jnp.nan_to_num(change))
+    duration = jnp.minimum(duration, SETTINGS.max_steps * jnp.max(step_sizes))
+    return Tuning(step_sizes, duration, tuning.accuracy, tuning.age + 1, averages)
+
+
+def rescaled(tuning: Tuning, old: Chains, new: Chains) -> Tuning:
+    """For a new geometry, from NumPy or JAX arrays. A step stays as long as it was beside the target's steepness."""
+    xp = namespace(new.pulls)
+    steepness = lambda chains: xp.median(xp.sum(chains.pulls * chains.mapped_scores, axis=1)) + 1e-3
+    gain = xp.sqrt(xp.clip(steepness(old) / steepness(new), 1e-4, 1e4))
+    duration = xp.maximum(tuning.duration / xp.maximum(gain, 1), xp.minimum(tuning.duration, _QUARTER_PERIOD))
+    step_sizes = xp.minimum(tuning.step_sizes * gain, duration)
+    return Tuning(step_sizes, duration, tuning.accuracy, 0 * tuning.age, 0 * tuning.averages)

@@ -1,0 +1,147 @@
+"""The loss that the polish lowers: a squared KSD, in the coordinates in which the chains moved.
+
+The Stein kernel is a sum of three, each used where N particles can satisfy it without crowding onto a shell:
+
+- an additive one, of waves along each coordinate, which costs O(N d) and fixes the marginals in any dimension;
+- the linear one, which fixes the covariance, while d is well below N;
+- an IMQ at two scales, which fixes every smooth function, in a few dimensions.
+
+Two more terms hold what those leave free to what the chains measured: the moments of the model's quantities, and the
+law of the log-density.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ksd_jax.core.trigonometry import cos_sin
+from ksd_jax.discrepancy.stein import stein_total
+from ksd_jax.kernels import IMQ, Linear, Matched
+from ksd_jax.sampling.chains.ensemble import Draws, Model
+from ksd_jax.sampling.chains.kernels import Geometry
+from ksd_jax.sampling.chains.metric import Metric
+from ksd_jax.sampling.chains.sums import Units
+from ksd_jax.sampling.evidence import Moments
+from ksd_jax.sampling.select import matched
+from ksd_jax.sampling.settings import SETTINGS
+
+_LEVELS = np.array([0.02, 0.08, 0.25, 0.5, 0.75, 0.92, 0.98])  # of the log-density's law
+
+
+class _TwoScales(IMQ):
+    """The wide half fits the moments, and the narrow half the quantiles."""
+
+    def profile(self, u: Array) -> Array:
+        return (super().profile(u) + super().profile(7 * u)) / 2
+
+
+def _waves(u: Array) -> Iterator[tuple[float, Array, Array]]:
+    """The frequency, the cosine and the sine of each harmonic."""
+    first = cos, sin = cos_sin(u * (SETTINGS.polish_frequency / (2 * np.pi)))
+    first = cos, sin = lax.optimization_barrier(first)
+    for order in range(1, 1 + SETTINGS.polish_harmonics):
+        yield order * SETTINGS.polish_frequency, cos, sin
+        cos, sin = cos * first[0] - sin * first[1], sin * first[0] + cos * first[1]
+
+
+def _additive(u: Array, t: Array, slopes: Array) -> Array:
+    """The squared means of t g(u) + g'(u), for each coordinate u with its score t, and each g of 1, u and the waves.
+
+    The gradient is written out, because reverse mode would store every term.
+    """
+    given, (u, t, slopes) = (u, t), (lax.stop_gradient(array).astype(jnp.float32) for array in (u, t, slopes))
+    waves, terms, weights = list(_waves(u)), [t, t * u + 1], [slopes**-2, slopes**-2 / 2]
+    for w, cos, sin in waves:
+        terms += [t * cos - w * sin, t * sin + w * cos]
+        weights += [1 / ((slopes**2 + w**2) * (1 + w**2) ** SETTINGS.polish_decay)] * 2
+    means = jnp.stack([_mean(term) for term in terms])
+    gains = (2 / len(u) * means * jnp.stack(weights))[:, None]
+    by_t, by_u = gains[0] + gains[1] * u, gains[1] * t
+    for (w, cos, sin), a, b in zip(waves, gains[2::2], gains[3::2], strict=True):
+        g = a * cos + b * sin
+        by_t, by_u = by_t + g, by_u + w * t * (b * cos - a * sin) - w**2 * g
+    value = (len(u) / 2 * jnp.sum(gains[:, 0] * means)).astype(given[0].dtype)
+    return value + sum(jnp.vdot(by.astype(x.dtype), x - lax.stop_gradient(x)) for by, x in zip((by_u, by_t), given, strict=True))
+
+
+class Objective(NamedTuple):
+    """The loss of whitened particles z. `metric` has one frame."""
+
+    model: Model
+    metric: Metric
+    widths: Any  # of the coordinates of y, in the frame's sds
+    slopes: Any  # the size of each coordinate's preconditioned score, in the same units
+    units: Units
+    moments: Moments
+    weights: Any  # of each observable's moments
+    cuts: Any  # quantiles of the standardised log-density
+    shares: Any  # the target's mean of a smooth step at each
+
+    def _marginals(self, z: Array, scores: Array) -> Array:
+        metric, modes = self.metric, jnp.zeros(2 * len(z), jnp.int32)
+        both = metric.stretch(modes, jnp.concatenate([z, scores]), 1) * metric.scales / metric.sds
+        u, t = both[: len(z)] / self.widths[None], both[len(z) :] * self.widths[None]
+        return _additive(u, t, self.slopes)
+
+    def _joint(self, z: Array, scores: Array) -> Array | float:
+        count, dim = z.shape
+        weights, total = jnp.full(count, 1 / count, z.dtype), 0.0
+        if dim <= SETTINGS.linear_share * count:
+            total += SETTINGS.linear_weight * stein_total(Linear(), z, scores, weights)
+        if dim <= SETTINGS.radial_limit:
+            total += SETTINGS.radial_weight * stein_total(Matched(_TwoScales((2 * dim) ** 0.5).terms()), z, scores, weights)
+        return total / jnp.mean(self.slopes**2)
+
+    def _anchors(self, observed: Array) -> Array:
+        observed = jnp.where(self.weights[None] > 0, observed, 0)
+        errors = jnp.stack([_mean(feature) for feature in self.moments.features(observed)])
+        law = _mean(_steps(observed[:, -1], self.cuts)) - self.shares
+        law = jnp.sum(law**2 / (self.shares * (1 - self.shares)))
+        return jnp.sum(self.weights[None] * errors**2) + self.weights[-1] * law
+
+    def loss(self, z: Array, scores: Array, points: Array, values: Array) -> tuple[Array, Array]:
+        """From whitened points and scores, and the same points as x with their log-densities. Also the observables."""
+        observed = self.units.standard(self.model.observables(points, values))
+        with jax.default_matmul_precision("highest"):
+            return self._marginals(z, scores) + self._joint(z, scores) + self._anchors(observed), observed
+
+
+@jax.custom_jvp
+def _mean(rows: Array) -> Array:
+    """Over the particles, as a matrix product: that compiles to one call, and a reduction to several loops."""
+    return jnp.full(len(rows), 1 / len(rows), rows.dtype) @ rows
+
+
+_mean.defjvps(lambda tangent, _, rows: jnp.mean(tangent, axis=0))  # whose transpose stores nothing
+
+
+def _steps(values: Any, cuts: Any) -> Any:
+    """A smooth indicator of each standardised value being below each cut."""
+    gaps = 3 * (cuts[None] - values[:, None])
+    return (1 + gaps / (1 + gaps**2) ** 0.5) / 2
+
+
+def scaled(model: Model, geometry: Geometry, units: Units, moments: Moments, pool: Draws) -> Objective:
+    """Scale each term of the loss by the draws, so that independent ones would give about 1 / N."""
+    frame, dim = geometry.metric.frame(0), pool.points.shape[1]
+    some = jax.tree.map(lambda rows: rows[:: 1 + len(rows) // 256], pool)
+    y, _, scores = some[:3] if geometry.funnel is None else geometry.funnel.release(*some[:3])
+    widths = Units.of(y).scale / frame.sds
+    slopes = np.sqrt(np.mean((frame.precondition(scores) / frame.sds * widths) ** 2, axis=0)).clip(1)
+    weights = SETTINGS.anchor_weight * matched(moments, dim)
+    weights[dim:] *= min(1, dim / (len(weights) - dim))  # many quantities of a few parameters repeat each other
+    weights[-1] = SETTINGS.anchor_weight * min(dim / SETTINGS.radial_limit, 2) ** 2  # a shell needs several dimensions
+    values = pool.observed[:, -1].astype(np.float64)
+    cuts = np.quantile(values, _LEVELS)
+    return Objective(model, geometry.metric, widths, slopes, units, moments, weights, cuts, _steps(values, cuts).mean(axis=0))
+
+
+def example(model: Model, metric: Metric) -> Objective:
+    """An objective with the right shapes, to compile for."""
+    each, ones = np.ones(model.target.layout.size), np.ones(model.num_observables)
+    moments = Moments(ones, ones, ones, np.stack([ones, ones]), np.ones(2))
+    return Objective(model, metric, each, each, Units(ones, ones), moments, ones, _LEVELS, _LEVELS)

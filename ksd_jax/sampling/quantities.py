@@ -1,0 +1,92 @@
+"""The quantities that a model derives from its parameters, read from its traced program.
+
+People report scales, group effects and latent paths, which a model computes from its unconstrained parameters. With
+more parameters than particles, no cloud can match every such function. These are the ones worth matching.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from ksd_jax.core import interpreting
+from ksd_jax.core.tracing import Lifted, Program
+from ksd_jax.sampling.settings import SETTINGS
+
+_LINKS = frozenset({"exp", "logistic", "tanh"})
+_REARRANGEMENTS = frozenset(
+    "broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather pad reshape "
+    "rev scatter select_n slice split squeeze stack transpose unstack".split()
+)
+_MIXERS = frozenset({"conv_general_dilated", "cumprod", "cumsum", "dot_general", "scan", "triangular_solve"})
+
+
+def _inlined(equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    if (body := interpreting.callee(equation)) is None:
+        return interpreting.apply(equation, inputs)
+    return interpreting.interpret(body, inputs, _inlined)
+
+
+def _size(atom: Any) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
+
+
+def _is_float(atom: Any) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
+
+
+def _choose(jaxpr: core.Jaxpr, dim: int) -> list[core.Var]:
+    """The values that combine several parameters and then meet the data, and the links of those and of parameters."""
+    limit = SETTINGS.quantities_per_parameter * dim + SETTINGS.spare_quantities
+    *captured, point = jaxpr.invars
+    data = {variable for variable in (*jaxpr.constvars, *captured) if _size(variable) > 1}
+    # For each value that depends on the point, the last combinations that it came from. None marks the likelihood.
+    sources: dict[core.Var, tuple[core.Var, ...] | None] = {point: ()}
+    met, links = [], []
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [a for a in equation.invars if not isinstance(a, core.Literal)]
+        varying, has_data = [a for a in dict.fromkeys(inputs) if a in sources], not data.isdisjoint(inputs)
+        if not varying:
+            data.update(equation.outvars if has_data else ())
+            continue
+        inherited = tuple(dict.fromkeys(source for a in varying for source in sources[a] or ()))
+        met += inherited if has_data else ()
+        opaque = interpreting.holds(equation, lambda name: name == "while" or "callback" in name)
+        opaque |= any(sources[a] is None for a in varying)
+        combines = name in _MIXERS or (len(varying) > 1 and name not in _REARRANGEMENTS)
+        for output in equation.outvars:
+            if opaque or _size(output) > limit:
+                sources[output] = None
+            elif not _is_float(output) or name.startswith("reduce"):
+                sources[output] = ()
+            else:
+                sources[output] = (output,) if combines else inherited
+                links += [output] * (name in _LINKS and _size(output) <= min(dim, SETTINGS.largest_link))
+    chosen: list[core.Var] = []
+    for variable in dict.fromkeys([*met, *links]):
+        chosen += [variable] * (sum(map(_size, [*chosen, variable])) <= limit)
+    return chosen
+
+
+@lru_cache(maxsize=64)
+def _extracted(program: Program) -> tuple[core.Jaxpr, Sequence[Any]]:
+    inputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in program.jaxpr.invars]  # type: ignore[attr-defined]
+    flat = jax.make_jaxpr(lambda *args: interpreting.interpret(program.jaxpr, args, _inlined))(*inputs)
+    chosen = _choose(flat.jaxpr, inputs[-1].size)
+    needed, equations = set(chosen), []
+    for equation in reversed(flat.jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed.update(atom for atom in equation.invars if not isinstance(atom, core.Literal))
+            equations.append(equation)
+    return flat.jaxpr.replace(eqns=equations[::-1], outvars=chosen, effects=core.no_effects), flat.consts
+
+
+def derived(log_density: Lifted, point: Array) -> list[Array]:
+    """The quantities that a traced log-density of one flat point computes on the way, each flat."""
+    jaxpr, constants = _extracted(log_density.program)
+    return [value.ravel() for value in jax.core.eval_jaxpr(jaxpr, constants, *log_density.captured, point)]

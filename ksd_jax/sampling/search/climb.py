@@ -1,0 +1,137 @@
+"""From a point to the peak above it, with a Gaussian frame for the mass around that peak."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ksd_jax.sampling import quasi_newton, refusals
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import Frame
+
+_STEP_LENGTHS = 2.0 ** np.array([0, 1, 2, 4, 6, 9, -1, -2, -3, -4, -6, -8, -11, -14, -18, -24])
+
+
+def lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("...i,...i", rows, rows))  # on short rows, several times faster than `norm`
+
+
+class Mode(NamedTuple):
+    peak: np.ndarray
+    height: float
+    frame: Frame  # where the mass is, which in a hierarchical model is far from the peak
+    log_mass: float
+    log_volume: float  # of the frame at the peak
+    converged: bool
+
+    def distance(self, points: np.ndarray) -> np.ndarray:
+        """From the peak, in standard deviations."""
+        return lengths(self.frame._replace(centre=self.peak).whiten(points))
+
+
+def unit_frame(centre: np.ndarray) -> Frame:
+    """The identity: of full rank where Newton's method is affordable, and diagonal above that."""
+    ones = np.ones_like(centre)
+    return Frame(centre, ones, np.eye(len(centre)), ones) if len(centre) <= SETTINGS.dense_search_limit else Frame.diagonal(centre, ones)
+
+
+def _power(matrices: np.ndarray, power: float, limits: tuple[float, float] = (1e-30, np.inf)) -> np.ndarray:
+    """A power of symmetric matrices, with the eigenvalues' magnitudes clipped to `limits`."""
+    matrices = np.clip(np.nan_to_num(matrices), -1e150, 1e150)
+    if matrices.shape[-1] == 1:
+        return np.clip(np.abs(matrices), *limits) ** power
+    values, vectors = np.linalg.eigh(matrices)
+    return vectors * np.clip(np.abs(values), *limits)[:, None] ** power @ vectors.mT
+
+
+def _stretched(frame: Frame, factor: np.ndarray) -> Frame:
+    """Compose a frame with one dense block that acts on z, or with d blocks of size one."""
+    if len(frame.stretches) == 0:
+        return frame._replace(scale=frame.scale * factor[:, 0, 0])
+    return Frame.of_matrix(frame.centre, frame.matrix @ factor[0])
+
+
+def _curvature(density: Density, frame: Frame, height: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """Blocks of the whitened secant curvature across one sd each way, which axes stayed finite, and the mean drop.
+
+    A secant at the target's own scale sees kinks and flat tops, where the Hessian says nothing. A diagonal frame
+    moves along all its axes at once, with random signs that keep the other axes' terms from adding up.
+    """
+    dim = len(frame.centre)
+    axes = np.eye(dim) if len(frame.stretches) else np.random.default_rng(0).choice([-1.0, 1.0], (4, dim))
+    values, scores = density(frame.place(np.stack([axes, -axes])))
+    finite, change = np.isfinite(values).all(axis=0), frame.whiten_scores(scores[1] - scores[0]) / 2
+    drops = np.abs(height - values.mean(axis=0))
+    if len(frame.stretches) == 0:
+        return np.sqrt(np.mean(change**2, axis=0))[:, None, None], finite.all()[None], float(drops.mean())
+    change = change * np.outer(finite, finite)
+    return (change + change.T)[None] / 2, finite, float(drops.sum())
+
+
+def _log_mass(density: Density, frame: Frame, quadratic: float) -> float:
+    """The mass under a frame, from its typical log-density by a quadratic model or by random probes.
+
+    Each can fall far short, the first at a spike and the second on a curved ridge, so take the larger.
+    """
+    dim = len(frame.centre)
+    z = np.random.default_rng(0).standard_normal((8, dim))
+    values = density(frame.place(z * dim**0.5 / np.linalg.norm(z, axis=1, keepdims=True)))[0]
+    return max(quadratic, np.logaddexp.reduce(values) - np.log(len(z))) + frame.log_volume + dim / 2
+
+
+def _direction(frame: Frame, path: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Newton's step from the end of a path of points and scores. L-BFGS supplies what a diagonal frame lacks."""
+    if len(frame.stretches):
+        return frame.precondition(path[-1][1])
+    points, scores = map(np.array, zip(*path[-11:], strict=True))
+    steps, changes = np.diff(points, axis=0) / frame.scale, -np.diff(scores, axis=0) * frame.scale
+    return frame.scale * quasi_newton.direction(steps, changes, scores[-1] * frame.scale)
+
+
+def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[Mode] = ()) -> Mode:
+    """Newton's method from `frame.centre`, in coordinates that it whitens as it goes.
+
+    Of the frames on the way it keeps the one with the most mass under it, as Pathfinder does. It gives up on nearing
+    a `known` mode, and when that mass stops growing, as it does down the neck of a funnel.
+    """
+    start, dim = frame.centre, len(frame.centre)
+    height, score = density(start)
+    first_height, best, best_mass, last_growth = height, frame, -np.inf, 0.0
+    sizes = _STEP_LENGTHS[_STEP_LENGTHS <= (SETTINGS.careful_step if density.calls_out else np.inf)]
+    path, record, idle = [(start, score)], -np.inf, 0
+    for _ in range(max_steps):
+        curvature, finite, drop = _curvature(density, frame, float(height))
+        if np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.centre))):
+            # On the way to a known mode, a frame matters only if it may hold more mass than those so far.
+            if height + frame.log_volume + dim / 2 > best_mass:
+                mass = _log_mass(density, frame, float(height) - drop)
+                best, best_mass = (frame, mass) if mass >= best_mass else (best, best_mass)
+        # Axis by axis first: `eigh` would lose the small curvatures beside a huge one.
+        diagonal = np.where(finite, np.abs(np.diagonal(curvature, axis1=1, axis2=2)), 100)
+        axis_scales = np.maximum(diagonal, 0.1) ** -0.5
+        balanced = curvature * axis_scales[:, None] * axis_scales[..., None] + np.diag(~finite)
+        factor = np.maximum(axis_scales, 1e-3)[..., None] * _power(balanced, -0.5, (1e-2, 1e4))
+        newton = _stretched(frame, factor)
+        growth = newton.log_volume - frame.log_volume
+        settled = np.abs(factor - np.eye(len(finite))).max() < 0.2
+        # A wall steeper than quadratic makes the scale overshoot each way in turn.
+        overshot = growth * last_growth < 0 and not settled
+        frame = _stretched(frame, _power(factor @ factor.mT, 0.25)) if overshot else newton
+        last_growth = growth
+
+        trials = frame.centre + np.outer(sizes, _direction(newton, path))
+        values, scores = density(trials)
+        pick = np.argmax(values)
+        if (rise := values[pick] - height) > 0:
+            frame, height = frame._replace(centre=trials[pick]), values[pick]
+            path.append((trials[pick], scores[pick]))
+        refusals.check_bounded(density, start, frame.centre, height - max(first_height, 0))
+        converged = bool(rise < 1e-2 and settled)
+        # A frame degenerates on a plateau, where the best one does too, and down the neck of a funnel.
+        degenerate = rise < 1e-2 and refusals.degeneracy(frame).max() > 1e3
+        home = any(m.distance(frame.centre) < SETTINGS.home_distance and height <= m.height for m in known)
+        record, idle = (best_mass, 0) if best_mass > record + 0.2 + 0.1 * dim**0.5 or best_mass == -np.inf else (record, idle + 1)
+        if converged or degenerate or home or idle >= SETTINGS.climb_patience:
+            break
+    return Mode(frame.centre, float(height), best, float(best_mass), float(frame.log_volume), converged)

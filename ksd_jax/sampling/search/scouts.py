@@ -1,0 +1,130 @@
+"""Many points that walk uphill at once, to find maxima and to tell whether two of them are connected."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.search.climb import Mode, lengths
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import Frame
+
+_UNLIMITED = 1e300
+
+
+class Scouts(NamedTuple):
+    points: np.ndarray
+    values: np.ndarray
+    scores: np.ndarray
+    rates: np.ndarray  # the step over the whitened score
+    slopes: np.ndarray  # the norm of the whitened score before the last step
+
+    @classmethod
+    def at(cls, density: Density, points: np.ndarray, rate: float = _UNLIMITED) -> "Scouts":
+        return cls(points, *density(points), np.full(len(points), rate), np.full(len(points), np.inf))
+
+    def keep(self, mask: np.ndarray) -> "Scouts":
+        return Scouts(*(array.compress(mask, axis=0) for array in self))
+
+
+def count(density: Density) -> int:
+    """As many scouts as the density's cost allows."""
+    return int(np.clip(SETTINGS.scout_work // (density.cost + 100 * len(density.names)), *SETTINGS.scouts))
+
+
+def around(density: Density, frame: Frame, start: np.ndarray, rng: np.random.Generator) -> Scouts:
+    """Far points all around a mode, and some around the user's start."""
+    dim, size = len(start), count(density)
+    near, far = SETTINGS.careful_scout_range if density.calls_out else SETTINGS.scout_range
+    # Symmetries put modes along an axis, along the diagonal, or opposite the origin.
+    axes = np.arange(dim) == rng.permutation(dim)[: size // 8, None]
+    special = frame.whiten(frame.centre + np.vstack([axes * frame.sds, frame.sds, frame.centre]))
+    directions = np.vstack([special, -special, rng.standard_normal((size, dim))])
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-300
+    radii = rng.permutation(np.geomspace(near, far, len(directions))) * dim**0.5
+    radii[: 2 * len(special)] = far
+    nearby = start + rng.uniform(-2, 2, (size // 8, dim))
+    return Scouts.at(density, np.vstack([frame.place(radii[:, None] * directions), nearby, -frame.centre]))
+
+
+def along(density: Density, peak: np.ndarray, axis: int, maxima: np.ndarray, rng: np.random.Generator) -> Scouts:
+    """The highest maxima on a fine grid along one axis through a peak. It covers known maxima, and thins out beyond."""
+    size, (low, high) = SETTINGS.scan_points * count(density), np.quantile(maxima[:, axis], [0.05, 0.95])
+    levels = (np.arange(size) + rng.random(size)) / size
+    points = np.tile(peak, (size, 1))
+    points[:, axis] = (low + high) / 2 + (high - low) / 2 * np.tan(2.8 * (levels - 0.5))
+    line = Scouts.at(density, points, rate=1.0)
+    tops = np.where((line.values > np.roll(line.values, 1)) & (line.values > np.roll(line.values, -1)), line.values, -np.inf)
+    return line.keep(tops > np.sort(tops)[-min(size, SETTINGS.few_scouts + 1)])
+
+
+def _step(density: Density, scouts: Scouts, frame: Frame, strides: np.ndarray, normal: np.ndarray | None) -> Scouts:
+    """One step of gradient ascent, no longer than `strides`, and across a whitened unit `normal` if one is given."""
+
+    def ascent(scores: np.ndarray) -> np.ndarray:
+        whitened = frame.whiten_scores(scores)
+        return whitened if normal is None else whitened - np.outer(whitened @ normal, normal)
+
+    points, values, scores, rates, _ = scouts
+    slopes = lengths(uphill := ascent(scores))
+    rates, lost = np.minimum(rates, strides / (slopes + 1e-150)), np.isinf(values) & (normal is None)
+    trials = points + frame.scale * frame.stretch(rates[:, None] * uphill)
+    trials[lost] += SETTINGS.scout_stride * (frame.centre - points[lost])  # outside the support: head for the mode
+    new_values, new_scores = density(trials)
+    # The Barzilai-Borwein rate: the reciprocal of the curvature along the last step.
+    bend = np.einsum("ij,ij->i", uphill, uphill - ascent(new_scores))
+    better = lost | (new_values > values)
+    rates = np.where(better, np.where(bend > 0, rates * slopes**2 / bend, _UNLIMITED), rates / 4)
+    points, scores = np.where(better[:, None], trials, points), np.where(better[:, None], new_scores, scores)
+    return Scouts(points, np.where(better, new_values, values), scores, rates, slopes)
+
+
+def floor(modes: Sequence[Mode]) -> float:
+    """The height below which a maximum is negligible, even if it is 50 times as wide as these modes."""
+    return min(mode.height for mode in modes) - SETTINGS.negligible_mass - 4 * len(modes[0].peak)
+
+
+def walk(density: Density, scouts: Scouts, frame: Frame, modes: Sequence[Mode]) -> Scouts:
+    """Go uphill in short strides, so as not to step over a narrow mode. Return those that reach no known mode."""
+    dim = len(frame.centre)
+    for step in range(SETTINGS.scout_steps):
+        away = np.min([mode.distance(scouts.points) for mode in modes], axis=0) > SETTINGS.home_distance
+        if step in SETTINGS.scout_culls and len(away) > SETTINGS.few_scouts:
+            away &= scouts.values >= min(np.median(scouts.values), floor(modes))
+        if step in SETTINGS.scout_culls:  # a frame can be too poor to show that a scout is as good as home
+            for mode in modes[: SETTINGS.max_misses]:
+                high = away & (scouts.values > mode.height - dim / 2)
+                away[high] = beyond_a_valley(density, scouts.points[high], scouts.values[high], mode)
+        if len((scouts := scouts.keep(away)).values) == 0:
+            return scouts
+        scouts = _step(density, scouts, frame, SETTINGS.scout_stride * lengths(frame.whiten(scouts.points)), None)
+    if len((scouts := scouts.keep(np.isfinite(scouts.values))).values) == 0:
+        return scouts
+    return scouts.keep(density.is_smooth_at(scouts.points, 1e-4 * (frame.place(np.ones(dim)) - frame.centre)))
+
+
+def beyond_a_valley(density: Density, points: np.ndarray, values: np.ndarray, mode: Mode) -> np.ndarray:
+    """Whether the straight line from each point to a mode dips below both its ends."""
+    if len(points) == 0:
+        return np.zeros(0, bool)
+    shares = np.array([0.03, 0.15, 0.35, 0.5, 0.7, 0.92])[:, None, None]
+    line = density(points + shares * (mode.peak - points))[0]
+    return line.min(axis=0) < np.minimum(values, mode.height) - 0.05
+
+
+def connected(density: Density, mode: Mode, other: Mode) -> bool:
+    """Whether a ridge joins two peaks: points on the line between them climb, sideways, as high as the lower peak."""
+    frame, gap = mode.frame, other.peak - mode.peak
+    normal = frame.whiten(frame.centre + gap)
+    distance, level = lengths(normal), min(mode.height, other.height) - SETTINGS.ridge_dip
+    shares = np.array([0.04, 0.11, 0.23, 0.37, 0.5, 0.66, 0.81, 0.93])[:, None]
+    aside = frame.place(0.01 * np.random.default_rng(0).standard_normal(len(gap))) - frame.centre  # off any symmetry axis
+    scouts = Scouts.at(density, mode.peak + shares * gap + aside)
+    for _ in range(SETTINGS.scout_steps):
+        if len((scouts := scouts.keep(scouts.values < level)).values) == 0:
+            return True
+        if np.any(scouts.slopes < 0.05):  # one has settled in a pass
+            return False
+        scouts = _step(density, scouts, frame, SETTINGS.scout_stride * distance, normal / distance)
+    return not (mode.converged and other.converged)  # in a funnel, nothing settles

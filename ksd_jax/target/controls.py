@@ -1,0 +1,47 @@
+"""Stein control variates: functions of mean zero under the target, which cancel the noise of a moment.
+
+Reference: Mira, Solgi and Imparato (2013), Zero variance Markov chain Monte Carlo for Bayesian estimators.
+"""
+
+import math
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+
+def linear_controls(points: Any, scores: Any) -> tuple[Any, Any]:
+    """The Stein operator on 1 and on x, for each coordinate. Under a standard normal they are -x and 1 - x^2.
+
+    `scores` may be preconditioned by any matrix that has ones on its diagonal in the units of `points`.
+    """
+    return scores, points * scores + 1
+
+
+def polynomial_controls(points: np.ndarray, scores: np.ndarray, limit: int) -> np.ndarray:
+    """For whitened rows, the Stein operator on the gradient of each polynomial of degree one and two, as columns.
+
+    Fields of higher degree follow, up to about `limit` columns in all. They level off, so that they have mean zero
+    under heavy tails too.
+    """
+    (i, j), dim = np.triu_indices(points.shape[1]), points.shape[1]
+    x, s = np.ascontiguousarray(points.T), np.ascontiguousarray(scores.T)
+    rows = [*s, *(x[i] * s[j] + x[j] * s[i] + 2.0 * (i == j)[:, None])]
+    shrinkage = 1 / np.sqrt(1 + x**2 / 16)
+    bounded, slopes = x * shrinkage, shrinkage * shrinkage**2
+    for degree in (2, 3):
+        monomials = [list(m) for m in combinations_with_replacement(range(dim), degree)]
+        for factors in monomials if len(rows) + dim * len(monomials) <= limit else ():
+            field = s * math.prod(bounded[factors])
+            for k, axis in enumerate(factors):
+                field[axis] += slopes[axis] * math.prod(bounded[factors[:k] + factors[k + 1 :]])
+            rows += [*field]
+    return np.array(rows).T
+
+
+def coefficients(with_controls: np.ndarray, of_controls: np.ndarray) -> np.ndarray:
+    """Regress each coordinate's functions on its own controls, from covariances (d, f, c) and (d, c, c)."""
+    sizes = np.sqrt(np.einsum("jcc->jc", of_controls).clip(0))
+    sizes = np.where(sizes > 0, sizes, 1)[:, None]
+    correlations = of_controls / sizes / sizes.mT + 1e-10 * np.eye(sizes.shape[-1])
+    return np.linalg.solve(correlations, (with_controls / sizes).mT).mT / sizes
