@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-LEVELS = np.array([0.05, 0.25, 0.75, 0.95])
 LIMIT = 1.25  # a cloud is wrong if any of its `error_ratios` is above this
 
 
@@ -61,6 +60,33 @@ def funnel(dim, depth):
     return Target(lambda x: -jnp.sum((x * jnp.exp(-gains * x[0])) ** 2 / 2 + gains * x[0]), draw, np.zeros(dim))
 
 
+def hierarchy(observed, errors):
+    """A centred normal hierarchy: the log of a half-normal scale, a mean of prior sd 5, and one effect for each group."""
+
+    def log_density(x):
+        prior = (1 - len(observed)) * x[0] - jnp.exp(2 * x[0]) / 2 - x[1] ** 2 / 50
+        return prior - jnp.sum(((x[2:] - x[1]) * jnp.exp(-x[0])) ** 2 + ((observed - x[2:]) / errors) ** 2) / 2
+
+    def of_the_mean(log_scales):
+        """Its posterior mean and precision with the effects integrated out, and the log-density of the scale."""
+        weights = 1 / (errors**2 + np.exp(2 * log_scales)[:, None])
+        precision = weights.sum(axis=1) + 1 / 25
+        mean = weights @ observed / precision
+        fit = np.log(weights).sum(axis=1) - weights @ observed**2 + precision * mean**2 - np.log(precision)
+        return mean, precision, fit / 2 + log_scales - np.exp(2 * log_scales) / 2
+
+    def draw(rng, n):
+        grid = np.linspace(-14, 3, 4001)
+        masses = np.exp((logs := of_the_mean(grid)[2]) - logs.max())
+        log_scales = np.interp(rng.random(n), (np.cumsum(masses) - masses / 2) / masses.sum(), grid)
+        mean, precision, _ = of_the_mean(log_scales)
+        means, prior = rng.normal(mean, precision**-0.5)[:, None], np.exp(-2 * log_scales)[:, None]
+        variances = 1 / (prior + errors**-2.0)
+        return np.c_[log_scales, means, rng.normal(variances * (prior * means + observed / errors**2), variances**0.5)]
+
+    return Target(log_density, draw, np.zeros(2 + len(observed)))
+
+
 def mixture(weights, centres, widths, start):
     weights, centres, widths = (np.array(values, float) for values in (weights, centres, widths))
     heights = np.log(weights) - centres.shape[1] * np.log(widths)
@@ -85,18 +111,27 @@ def mapped(target, matrix, shift):
     )
 
 
-def error_ratios(particles, draw):
-    """Errors of the means, the sds and four tail probabilities, each over that of as many independent draws.
+def error_ratios(particles, draw, seed=0):
+    """Errors of the means, the sds, quantiles and joint functions, each over that of as many independent draws.
 
-    Each error is a root mean square over the coordinates; the truth is 100,000 exact draws.
+    The quantiles are at eight random levels. The joint functions are waves along 64 random directions, and whether
+    each of 16 random radii is below a random quantile. Each error is a root mean square; the truth is exact draws.
     """
-    particles, rng = np.asarray(particles, float), np.random.default_rng(0)
-    truth = draw(rng, 100_000 if particles.shape[1] <= 50 else 20_000)
-    mean, sd, cuts = truth.mean(axis=0), truth.std(axis=0), np.quantile(truth, LEVELS, axis=0)
+    particles, rng = np.asarray(particles, float), np.random.default_rng(seed)
+    count, dim = particles.shape
+    truth = draw(rng, int(np.clip(2**20 // dim, 40 * count, 100_000)))
+    mean, sd, levels = truth.mean(axis=0), truth.std(axis=0), rng.uniform(0.02, 0.98, 8)
+    cuts, subsets = np.quantile(truth, levels, axis=0), np.linspace(0, 1, 17)[1:] > rng.random((dim, 16))
+    directions, phases = rng.standard_normal((dim, 64)) / dim**0.5, rng.uniform(0, 2 * np.pi, 64)
+    radii = lambda cloud: ((cloud - mean) / sd) ** 2 @ subsets
+    radius_cuts = np.diagonal(np.quantile(radii(truth), rng.uniform(0.1, 0.9, 16), axis=0))
 
-    def squared_errors(cloud):
-        below = np.mean(cloud < cuts[:, None], axis=1) - LEVELS[:, None]
-        return [np.mean(gap**2) for gap in ((cloud.mean(0) - mean) / sd, cloud.std(0) / sd - 1, below)]
+    def statistics(cloud):
+        waves = np.cos(((cloud - mean) / sd @ directions + phases).astype(np.float32)).mean(axis=0, dtype=float)
+        joint = np.r_[waves, np.mean(radii(cloud) < radius_cuts, axis=0)]
+        return cloud.mean(axis=0) / sd, cloud.std(axis=0) / sd, np.mean(cloud < cuts[:, None], axis=1), joint
 
-    independent = np.mean([squared_errors(draw(rng, len(particles))) for _ in range(100)], axis=0)
-    return np.sqrt(squared_errors(particles) / independent)
+    exact = statistics(truth)
+    squared_errors = lambda cloud: [np.mean((a - b) ** 2) for a, b in zip(statistics(cloud), exact, strict=True)]
+    resamples = (truth[rng.integers(len(truth), size=count)] for _ in range(100 if dim < 100 else 20))
+    return np.sqrt(squared_errors(particles) / np.mean(list(map(squared_errors, resamples)), axis=0))

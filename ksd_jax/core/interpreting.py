@@ -29,7 +29,9 @@ def interpret(jaxpr: Any, args: Sequence[Any], rule: Rule) -> list[Any]:
 
 def callee(equation: core.JaxprEqn) -> Any:
     """The jaxpr that an equation only calls, or None."""
-    return equation.params.get("call_jaxpr", equation.params.get("jaxpr")) if equation.primitive.name in _CALLS else None
+    return (
+        equation.params.get("call_jaxpr", equation.params.get("jaxpr")) if equation.primitive.name in _CALLS else None
+    )
 
 
 def apply(equation: core.JaxprEqn, inputs: list[Any]) -> list[Any]:

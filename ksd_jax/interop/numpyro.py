@@ -84,7 +84,10 @@ def sample_numpyro(
     target = from_numpyro(model, *args, key=key, **kwargs)
     constrained = lambda result: result.replace(particles=target.constrain(result.particles))
     options: dict[str, Any] = {"num_particles": num_particles, "checkpoint": checkpoint, "progress": progress}
-    options |= {"starts": starts and target.unconstrain(jax.tree.map(jnp.asarray, starts, is_leaf=is_literal_array)), "max_seconds": max_seconds}
+    options |= {
+        "starts": starts and target.unconstrain(jax.tree.map(jnp.asarray, starts, is_leaf=is_literal_array)),
+        "max_seconds": max_seconds,
+    }
     try:
         return constrained(sample(target.log_density, target.initial_position, key=key, **options))
     except (SamplingError, Interrupted) as error:

@@ -80,7 +80,9 @@ def _in_frame(model: Model, frame: Frame, points: Array) -> tuple[Setting, kerne
 def _start(model: Model, points: Array) -> State:
     (count, dim), zero = points.shape, jnp.int32(0)
     spread = jnp.std(points, axis=0)
-    setting, chains = _in_frame(model, Frame.diagonal(jnp.mean(points, axis=0), jnp.where(spread > 0, spread, 1)), points)
+    setting, chains = _in_frame(
+        model, Frame.diagonal(jnp.mean(points, axis=0), jnp.where(spread > 0, spread, 1)), points
+    )
     tuning, sums = Tuning.initial(1, dim, points.dtype), Sums.zeros(count, dim, dim + 1, 1, points.dtype)
     recent = jnp.zeros((2, count, max(SETTINGS.first_window, SETTINGS.fit_rows // count // 2), dim), points.dtype)
     return State(Ensemble(chains, tuning, sums, zero, zero, points[0] * jnp.nan), setting, recent, model.target.layout)
@@ -95,7 +97,8 @@ def _step(model: Model, num_warmup: Array, key: Array, state: State) -> tuple[St
     recent = state.recent.at[:, :, before.transitions % window].set(jnp.stack([draws.points, draws.scores]))
 
     def with_new_metric() -> tuple[Setting, Ensemble]:
-        frame = refit.fit_frame(*recent.reshape(2, -1, recent.shape[-1]), capacity(recent.shape[-1]))
+        points, scores = recent.reshape(2, -1, recent.shape[-1])
+        frame = refit.fit_frame(points, scores, capacity(points.shape[1]))
         setting, chains = _in_frame(model, frame, after.chains.points)
         new = setting, after._replace(chains=chains, tuning=rescaled(after.tuning, after.chains, chains))
         return select(jnp.all(jnp.isfinite(chains.pulls)), new, (state.setting, after))
@@ -136,7 +139,9 @@ def chain_algorithm(log_density: LogDensity, *, num_warmup: int = 200) -> Algori
     def init(particles: PyTree, key: Any = None) -> State:
         points, layout = as_cloud(particles)
         if len(points) < _FEWEST_CHAINS:
-            raise ValueError(f"The chains adapt to each other, so particles needs {_FEWEST_CHAINS} rows; got {len(points)}.")
+            raise ValueError(
+                f"The chains adapt to each other, so particles needs {_FEWEST_CHAINS} rows; got {len(points)}."
+            )
         traced = model(points, layout)
         if is_concrete(points, traced):
             traced.target.check(points, "particles")

@@ -1,6 +1,6 @@
 """The density as the sampler sees it: unconstrained, in float64, and safe to probe from the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -18,6 +18,9 @@ from ksd_jax.sampling.chains.ensemble import Model
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target.bounds import Bounds
 from ksd_jax.target.density import LogDensity, Target, as_target
+from ksd_jax.target.whitening import Frame
+
+CALLBACK_ERRORS = jax.errors.JaxRuntimeError, ValueError  # what an exception in a callback becomes
 
 
 class Refusal(Exception):
@@ -84,16 +87,23 @@ class Density:
         program, dim = target.value_and_score.program, target.layout.size
         self.target, self.names, self._pulse = target, target.layout.names, pulse
         self.cost = program.work * (SETTINGS.loop_cost if "while" in program.primitives else 1)
+        self.gradient_work = self.cost + SETTINGS.work_per_coordinate * dim + SETTINGS.work_per_gradient  # in a chain
         self.calls_out = any("callback" in name for name in program.primitives)  # to code that nothing can bound
         alone = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty and not self.calls_out
         self.num_threads = SETTINGS.threads if alone else 1
         self.evaluations, self.is_cheap = 0, program.work < SETTINGS.quick_work
         # Points with `while` loops go one by one, so that none waits for another.
         size = 1 if "while" in program.primitives else int(np.clip(SETTINGS.batch_work // 4 // self.cost, 8, 32))
-        self._shape = max(1, min(SETTINGS.host_floats // dim, 16 * SETTINGS.batch_work // self.cost, 1024) // size), size, dim
+        self._shape = (
+            max(1, min(SETTINGS.host_floats // dim, 16 * SETTINGS.batch_work // self.cost, 1024) // size),
+            size,
+            dim,
+        )
         self._batch = self._shape[0] * size
         self._loop_limit = np.int32(SETTINGS.least_loop_limit)
-        self._compiled = ahead(_evaluate, target, np.zeros(self._shape), np.int32(0), self._loop_limit, quick=self.is_cheap)
+        self._compiled = ahead(
+            _evaluate, target, np.zeros(self._shape), np.int32(0), self._loop_limit, quick=self.is_cheap
+        )
 
     def calibrate(self, point: np.ndarray) -> float:
         """Let loops run several times as long as they need at a plausible point. Errors there are the user's to see."""
@@ -115,7 +125,7 @@ class Density:
     def _guarded(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         try:
             return [self._rows(rows, self._loop_limit)]
-        except (jax.errors.JaxRuntimeError, ValueError):  # what an exception in a callback becomes
+        except CALLBACK_ERRORS:
             if not self.calls_out:
                 raise
             if len(rows) == 1:
@@ -125,7 +135,9 @@ class Density:
     def raw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Log-densities and scores of points with any leading axes."""
         rows = points.reshape(-1, points.shape[-1])
-        threads = self.num_threads if len(rows) * self.cost > 4 * SETTINGS.batch_work and len(rows) > self._shape[1] else 1
+        threads = (
+            self.num_threads if len(rows) * self.cost > 4 * SETTINGS.batch_work and len(rows) > self._shape[1] else 1
+        )
         shares, self.evaluations = np.array_split(rows, threads), self.evaluations + len(rows)
 
         def evaluate(thread: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -156,3 +168,13 @@ class Density:
         if usable.all():
             return values, scores
         return np.where(usable, values, -np.inf), np.where(usable[..., None], scores, 0)
+
+
+def float32_suffices(narrow: Target, density: Density, frames: Sequence[Frame], rng: np.random.Generator) -> bool:
+    """Whether a target that computes in float32 agrees with `density` where the mass is."""
+    z = rng.standard_normal((max(1, 64 // len(frames)), len(density.names)))
+    points = np.array([frame.place(z) for frame in frames])
+    (values, scores), (exact, exact_scores) = Density(narrow)(points), density(points)
+    whitened = np.array([frame.whiten_scores(rows) for frame, rows in zip(frames, scores - exact_scores, strict=True)])
+    errors = np.nan_to_num(values - exact, nan=0)  # NaN where both are outside the support
+    return bool(np.std(errors) < SETTINGS.float32_error and np.std(whitened) < SETTINGS.float32_error)

@@ -27,9 +27,9 @@ def _standard_errors(by_chain: np.ndarray) -> np.ndarray:
     return by_chain.std(axis=0, ddof=1) / len(by_chain) ** 0.5
 
 
-def _significance(by_chain: np.ndarray, tolerance: Any) -> np.ndarray:
+def _significance(by_chain: np.ndarray, tolerance: Any, alarms: float = SETTINGS.false_alarms) -> np.ndarray:
     """Above one where a mean exceeds its tolerance by more than chance allows among so many."""
-    critical = -stdtrit(len(by_chain) - 1, SETTINGS.false_alarms / (2 * by_chain[0].size))
+    critical = -stdtrit(len(by_chain) - 1, alarms / (2 * by_chain[0].size))
     return (np.abs(by_chain.mean(axis=0)) - tolerance) / (critical * _standard_errors(by_chain) + _TINY)
 
 
@@ -69,9 +69,16 @@ def score_is_faithful(density: Density, chains: Chains) -> bool:
     return bool(np.clip(np.nan_to_num(mismatch, nan=1), 0, 1).sum(axis=0).mean() < 0.01)
 
 
-def identity_violation(sums: Sums, dim: int) -> np.ndarray:
-    """For each coordinate, above one if a control's mean is off zero: the chains are missing part of the target."""
-    return _significance(_averages(sums, sums.moments[:, 2:, :dim]), SETTINGS.harmless_violation).max(axis=0)
+def identity_violation(sums: Sums, suspects: np.ndarray) -> np.ndarray:
+    """For each coordinate, above one if a control's mean is off zero: the chains are missing part of the target.
+
+    The few `suspects` are also tested for a tail that ends too soon, as at the neck of a funnel.
+    """
+    controls, tails = _averages(sums, sums.moments[:, 2:, : sums.tails.shape[-1]]), sums.tails[..., suspects]
+    violation = _significance(controls, SETTINGS.harmless_violation).max(axis=0)
+    cut = _significance(_averages(sums, tails), SETTINGS.harmless_cut, SETTINGS.neck_alarms).max(axis=0)
+    violation[suspects] = np.maximum(violation[suspects], cut)
+    return violation
 
 
 class Moments(NamedTuple):
@@ -132,7 +139,10 @@ def moments(sums: Sums, geometry: Geometry, draws: Draws, controlled: bool) -> M
         if dim <= SETTINGS.quadratic_controls:
             other = _fully_controlled(geometry, draws)
             powers = np.where(other.var(axis=0) < 0.7 * powers.var(axis=0), other, powers)
-    first, second = powers.mean(axis=0)
+    # Under a heavy tail, one long excursion of one chain would decide a variance.
+    middle, high = np.sort(powers[:, 1], axis=0)[[len(powers) // 2, int(0.84 * len(powers))]]
+    cap = middle + np.maximum(SETTINGS.stray_chain * (high - middle), 0.5 * np.abs(middle))
+    first, second = powers[:, 0].mean(axis=0), np.minimum(powers[:, 1], cap).mean(axis=0)
     plain = np.maximum(means[1] - means[0] ** 2, 1e-20)
     variances = np.clip(second - first**2, plain / 4, 4 * plain)
     square_sds = np.sqrt(np.maximum(covariance[:, 1, 1] / plain**2, 0.1))

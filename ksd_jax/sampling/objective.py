@@ -22,12 +22,13 @@ from ksd_jax.core.trigonometry import cos_sin
 from ksd_jax.discrepancy.stein import stein_total
 from ksd_jax.kernels import IMQ, Linear, Matched
 from ksd_jax.sampling.chains.ensemble import Draws, Model
-from ksd_jax.sampling.chains.kernels import Geometry
+from ksd_jax.sampling.chains.funnel import Funnel
 from ksd_jax.sampling.chains.metric import Metric
 from ksd_jax.sampling.chains.sums import Units
 from ksd_jax.sampling.evidence import Moments
 from ksd_jax.sampling.select import matched
 from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.target.whitening import Frame
 
 _LEVELS = np.array([0.02, 0.08, 0.25, 0.5, 0.75, 0.92, 0.98])  # of the log-density's law
 
@@ -65,7 +66,9 @@ def _additive(u: Array, t: Array, slopes: Array) -> Array:
         g = a * cos + b * sin
         by_t, by_u = by_t + g, by_u + w * t * (b * cos - a * sin) - w**2 * g
     value = (len(u) / 2 * jnp.sum(gains[:, 0] * means)).astype(given[0].dtype)
-    return value + sum(jnp.vdot(by.astype(x.dtype), x - lax.stop_gradient(x)) for by, x in zip((by_u, by_t), given, strict=True))
+    return value + sum(
+        jnp.vdot(by.astype(x.dtype), x - lax.stop_gradient(x)) for by, x in zip((by_u, by_t), given, strict=True)
+    )
 
 
 class Objective(NamedTuple):
@@ -87,13 +90,15 @@ class Objective(NamedTuple):
         u, t = both[: len(z)] / self.widths[None], both[len(z) :] * self.widths[None]
         return _additive(u, t, self.slopes)
 
-    def _joint(self, z: Array, scores: Array) -> Array | float:
+    def _joint(self, z: Array, scores: Array) -> Array:
         count, dim = z.shape
-        weights, total = jnp.full(count, 1 / count, z.dtype), 0.0
+        weights, total = jnp.full(count, 1 / count, z.dtype), jnp.zeros((), z.dtype)
         if dim <= SETTINGS.linear_share * count:
             total += SETTINGS.linear_weight * stein_total(Linear(), z, scores, weights)
         if dim <= SETTINGS.radial_limit:
-            total += SETTINGS.radial_weight * stein_total(Matched(_TwoScales((2 * dim) ** 0.5).terms()), z, scores, weights)
+            total += SETTINGS.radial_weight * stein_total(
+                Matched(_TwoScales((2 * dim) ** 0.5).terms()), z, scores, weights
+            )
         return total / jnp.mean(self.slopes**2)
 
     def _anchors(self, observed: Array) -> Array:
@@ -125,23 +130,33 @@ def _steps(values: Any, cuts: Any) -> Any:
     return (1 + gaps / (1 + gaps**2) ** 0.5) / 2
 
 
-def scaled(model: Model, geometry: Geometry, units: Units, moments: Moments, pool: Draws) -> Objective:
+def scaled(model: Model, metric: Metric, funnel: Funnel, units: Units, moments: Moments, pool: Draws) -> Objective:
     """Scale each term of the loss by the draws, so that independent ones would give about 1 / N."""
-    frame, dim = geometry.metric.frame(0), pool.points.shape[1]
+    frame, dim = metric.frame(0), pool.points.shape[1]
     some = jax.tree.map(lambda rows: rows[:: 1 + len(rows) // 256], pool)
-    y, _, scores = some[:3] if geometry.funnel is None else geometry.funnel.release(*some[:3])
+    y, _, scores = funnel.release(*some[:3])
     widths = Units.of(y).scale / frame.sds
     slopes = np.sqrt(np.mean((frame.precondition(scores) / frame.sds * widths) ** 2, axis=0)).clip(1)
     weights = SETTINGS.anchor_weight * matched(moments, dim)
-    weights[dim:] *= min(1, dim / (len(weights) - dim))  # many quantities of a few parameters repeat each other
+    weights[dim:] *= SETTINGS.quantity_gain * min(1, dim / (len(weights) - dim))  # very many repeat each other
     weights[-1] = SETTINGS.anchor_weight * min(dim / SETTINGS.radial_limit, 2) ** 2  # a shell needs several dimensions
     values = pool.observed[:, -1].astype(np.float64)
     cuts = np.quantile(values, _LEVELS)
-    return Objective(model, geometry.metric, widths, slopes, units, moments, weights, cuts, _steps(values, cuts).mean(axis=0))
+    return Objective(model, metric, widths, slopes, units, moments, weights, cuts, _steps(values, cuts).mean(axis=0))
 
 
-def example(model: Model, metric: Metric) -> Objective:
+def example(model: Model) -> Objective:
     """An objective with the right shapes, to compile for."""
     each, ones = np.ones(model.target.layout.size), np.ones(model.num_observables)
     moments = Moments(ones, ones, ones, np.stack([ones, ones]), np.ones(2))
-    return Objective(model, metric, each, each, Units(ones, ones), moments, ones, _LEVELS, _LEVELS)
+    return Objective(
+        model,
+        Metric.of([Frame.diagonal(each, each)], np.zeros(1)),
+        each,
+        each,
+        Units(ones, ones),
+        moments,
+        ones,
+        _LEVELS,
+        _LEVELS,
+    )

@@ -14,7 +14,6 @@ from ksd_jax.core.compiling import ahead
 from ksd_jax.sampling import objective, quasi_newton
 from ksd_jax.sampling.chains.ensemble import Model
 from ksd_jax.sampling.chains.funnel import Funnel
-from ksd_jax.sampling.chains.metric import Metric
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.objective import Objective
 from ksd_jax.sampling.settings import SETTINGS
@@ -26,10 +25,10 @@ def _partials(loss: Objective, *arrays: jax.Array) -> Any:
     return jax.value_and_grad(loss.loss, range(len(arrays)), has_aux=True)(*arrays)
 
 
-def compile_ahead(model: Model, metric: Metric, count: int, quick: bool) -> Callable[..., Any]:
+def compile_ahead(model: Model, count: int, quick: bool) -> Callable[..., Any]:
     """The loss of this many particles with its partial derivatives, compiling meanwhile."""
     cloud = np.zeros((count, model.target.layout.size))
-    return ahead(_partials, objective.example(model, metric), cloud, cloud, cloud, np.zeros(count), quick=quick)
+    return ahead(_partials, objective.example(model), cloud, cloud, cloud, np.zeros(count), quick=quick)
 
 
 class State(NamedTuple):
@@ -45,7 +44,9 @@ class State(NamedTuple):
 
     @classmethod
     def at(cls, z: np.ndarray, points: np.ndarray, observed: np.ndarray) -> "State":
-        return cls(z, points, observed, 0 * z, np.ones(z.shape[1]), np.zeros((0, z.size)), np.zeros((0, z.size)), np.zeros(0))
+        return cls(
+            z, points, observed, 0 * z, np.ones(z.shape[1]), np.zeros((0, z.size)), np.zeros((0, z.size)), np.zeros(0)
+        )
 
 
 class Descent:
@@ -84,14 +85,18 @@ class Descent:
             state = state._replace(losses=np.array([loss]), stalled=found is None)
             if found is None:
                 return state
-            # A parameter that many quantities share has a far larger gradient than the others, and as large a curvature.
+            # A parameter that many quantities share has a far larger gradient and curvature than the others.
             sizes = np.linalg.norm(found[2], axis=0) + 1e-300
-            return state._replace(gradient=found[2], ease=np.minimum(np.median(sizes) / sizes, 1) ** SETTINGS.polish_ease)
+            return state._replace(
+                gradient=found[2], ease=np.minimum(np.median(sizes) / sizes, 1) ** SETTINGS.polish_ease
+            )
         move = quasi_newton.direction(state.steps, state.changes, (state.gradient * state.ease).ravel())
         move = -state.ease * move.reshape(state.z.shape)
         before, slope = state.losses[-1], np.vdot(move, state.gradient)
         # No step should take a sum of squares below zero, nor any particle far.
-        size = min(before / -slope * (2 if len(state.steps) else 1), 1 if len(state.steps) else np.inf, 1 / np.abs(move).max())
+        size = min(
+            before / -slope * (2 if len(state.steps) else 1), 1 if len(state.steps) else np.inf, 1 / np.abs(move).max()
+        )
         for _ in range(_MAX_TRIALS):
             loss, found = self.evaluate(state.z + size * move, before + _DECREASE * size * slope)
             if found is not None:

@@ -19,10 +19,8 @@ from ksd_jax.core.tracing import Lifted, Program
 from ksd_jax.sampling.settings import SETTINGS
 
 _LINKS = frozenset({"exp", "logistic", "tanh"})
-_REARRANGEMENTS = frozenset(
-    "broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather pad reshape "
-    "rev scatter select_n slice split squeeze stack transpose unstack".split()
-)
+_REARRANGEMENTS = {"broadcast_in_dim", "concatenate", "convert_element_type", "copy", "pad", "reshape", "rev", "stack"}
+_REARRANGEMENTS |= {"dynamic_slice", "dynamic_update_slice", "gather", "scatter", "select_n", "slice", "transpose"}
 _MIXERS = frozenset({"conv_general_dilated", "cumprod", "cumsum", "dot_general", "scan", "triangular_solve"})
 
 
@@ -47,7 +45,8 @@ def _choose(jaxpr: core.Jaxpr, dim: int) -> list[core.Var]:
     data = {variable for variable in (*jaxpr.constvars, *captured) if _size(variable) > 1}
     # For each value that depends on the point, the last combinations that it came from. None marks the likelihood.
     sources: dict[core.Var, tuple[core.Var, ...] | None] = {point: ()}
-    met, links = [], []
+    met: list[core.Var] = []
+    links: list[core.Var] = []
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [a for a in equation.invars if not isinstance(a, core.Literal)]
         varying, has_data = [a for a in dict.fromkeys(inputs) if a in sources], not data.isdisjoint(inputs)
@@ -75,7 +74,8 @@ def _choose(jaxpr: core.Jaxpr, dim: int) -> list[core.Var]:
 
 @lru_cache(maxsize=64)
 def _extracted(program: Program) -> tuple[core.Jaxpr, Sequence[Any]]:
-    inputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in program.jaxpr.invars]  # type: ignore[attr-defined]
+    avals: list[Any] = [variable.aval for variable in program.jaxpr.invars]
+    inputs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     flat = jax.make_jaxpr(lambda *args: interpreting.interpret(program.jaxpr, args, _inlined))(*inputs)
     chosen = _choose(flat.jaxpr, inputs[-1].size)
     needed, equations = set(chosen), []

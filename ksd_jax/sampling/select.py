@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from scipy.special import ndtr
 
@@ -33,11 +34,14 @@ def matched(moments: Moments, dim: int) -> np.ndarray:
     return (np.arange(len(moments.sds)) < dim) | moments.usable
 
 
-def select(pool: Draws, moments: Moments, whitened: Callable[[], np.ndarray], size: int, rng: np.random.Generator) -> np.ndarray:
+def select(
+    pool: Draws, moments: Moments, whitened: Callable[[], np.ndarray], size: int, rng: np.random.Generator
+) -> np.ndarray:
     """Indices of `size` draws that match the moments and, as far as it is cheap, quantiles and products too."""
     (count, dim), single = pool.points.shape, lambda rows: rows.astype(np.float32, copy=False)
     columns = matched(moments, dim)
-    features = list(Moments(*(single(field)[..., columns] for field in moments[:4]), None).features(pool.observed[:, columns]))
+    own = jax.tree.map(single, moments)
+    features = [powers[:, columns] for powers in own.features(pool.observed)]
     features.append(0.6 * _indicators(pool.observed[:, -1:], 12, rng))
     room = SETTINGS.selection_floats * max(1, size // 256) // (count * dim)  # further features for each coordinate
     if room >= 2:

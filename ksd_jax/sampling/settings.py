@@ -14,14 +14,19 @@ class Settings:
     host_floats: int = 2**13  # of the points of one call, which are copied in and out however few are in use
     quick_work: int = 2**17  # of a gradient; above it, faster code repays a slower compilation
     threads: int = 2  # each with its own team of chains; fixed, so that the answer does not depend on the cores
+    float32_error: float = 0.02  # in the log-density or the whitened score, which changes no moment by 0.1%
     loop_cost: int = 4  # iterations assumed for a `while` loop, whose true count is not in the program
     least_loop_limit: int = 64  # iterations that a far probe may always take
     loop_margin: int = 8  # times those needed at the start: beyond it a solver is lost, and the probe is dropped
     most_loop_limit: int = 2**22  # a start that is not finite after this many is at fault itself
 
     # The search.
-    dense_search_limit: int = 64  # above it, Newton's d^3 would cost more than the chains
+    dense_search_limit: int = 128  # above it, Newton's d^3 would cost more than the chains
     climb_patience: int = 6  # steps without a gain in mass; Newton's method settles in fewer
+    held_shares: tuple[float, ...] = 0.0, 0.4, 0.7  # of the way from the start to the free climb's scales
+    held_reach: float = 2.0  # in conditional sds, a scale of n coordinates shows sqrt(2 n)
+    held_bend: float = 8.0  # times most coordinates' change of curvature marks a scale
+    mass_noise: tuple[float, float] = 3.0, 0.25  # of a frame's log-mass on the way down a funnel: in all, and by d
     careful_step: float = 4.0  # the longest multiple of Newton's step for a density that calls out of JAX
     scout_work: int = 2**20  # for one stride of all the scouts, which makes a round some 30 ms
     scouts: tuple[int, int] = 16, 1024  # the fewest and the most
@@ -41,6 +46,7 @@ class Settings:
     settled_slope: float = 0.3  # a whitened score below this puts a scout within 0.05 of its maximum's height
     distinct_height: float = 0.1  # twice that
     new_maxima: int = 3  # in one round: fewer is a handful of modes, and more is a rugged density
+    many_maxima: int = 8  # mixtures and hidden Markov models have about this many
     scan_points: int = 4  # for each scout, since a scan takes one evaluation where a scout takes forty
     quiet_scans: int = 4  # in a row without new maxima end the search
     max_rounds: int = 48  # beyond it, only a better mode prolongs the search
@@ -56,6 +62,7 @@ class Settings:
     accuracy: tuple[float, float, float] = 0.85, 0.05, 0.96  # the acceptance aimed at, its rise after a bias, its top
     plausible_energy: float = 10.0  # a trajectory whose energy has risen by less is still where the mass is
     max_steps: int = 256  # in a trajectory, which bounds the wait for Ctrl-C
+    retries: int = 12  # of a transition in which the density raised, before its error is passed on
     adaptation_age: float = 8.0  # transitions after which the rate of adaptation has halved
     duration_jitter: float = 0.25  # each way; enough to break a resonance, and near the best length for a Gaussian
     duration_rate: float = 0.25  # a trajectory can double in three transitions
@@ -68,32 +75,44 @@ class Settings:
     metric_floats: int = 2**18  # of a frame: dense up to d = 512, and of a falling rank above
     block_rank: int = 32  # directions in one matrix product; fewer would cost as much
     least_stretch: float = 0.25  # in log; a direction stretched less saves fewer steps than it costs
-    saturation: float = 0.6  # the share of directions that matter, above which the rank doubles
+    saturation: float = 0.45  # the share of directions that matter, above which the rank doubles
     ample_draws: int = 30  # for each dimension: with so many, noise stretches no direction and none is held out
+    telling_draws: float = 0.5  # for each dimension: with fewer, the steep directions come from the Hessian
+    curvature_draws: int = 3  # over which that is averaged
     variance_floors: tuple[float, float] = 0.25, 1e-6  # of var(x) var(s), with walls and without
     fit_rows: int = 768  # more would improve a frame by a few percent
     fewest_fit_rows: int = 24  # a mode with fewer keeps its frame
     max_hyperparameters: int = 4  # of the funnel map; the weakest of more matter little
     funnel_candidates: int = 8  # coordinates that are probed, at 16 gradients each
     funnel_reach: float = 0.7  # a scale of n coordinates shows sqrt(2 n), and one of those coordinates far less
-    funnel_extrapolation: float = 5.0  # in sds of a hyperparameter: the map is fitted as far as the chains may go
-    funnel_strength: float = 0.25  # the sum of the variances of the log-precisions that a hyperparameter sets
-    least_exponent: float = 0.3  # for each sd; below it the terms of the regression are collinear
+    extrapolated_sds: float = 6.0  # of a hyperparameter: the map is fitted as far as the chains may go
+    extrapolated_range: tuple[float, float] = 1.5, 4.5  # the same in log-precision; further, its errors take over
+    outgrown: float = 1.25  # times the spread of a hyperparameter that its map was fitted to, which calls for a new one
+    funnel_strength: float = 0.05  # the sum of the variances of the log-precisions that a hyperparameter sets
+    least_exponent: float = 0.03  # for each sd; below it the terms of the regression are collinear
+    basis_depth: float = 1.5  # in sds of a hyperparameter: where the basis is exact, since the neck forgives the least
     funnel_rows: int = 256  # a regression of a dozen terms needs no more
     funnel_basis_limit: int = 1024  # the basis is dense, and takes a second to find at this dimension
     funnel_work: int = 2**18  # of fitting and judging one map, for each dimension
     funnel_share: float = 0.15  # of the chains' work, which those fits may take once they are no longer cheap
-    funnel_handicap: float = 1.4  # what the map, and then its basis, must gain to be worth their cost
+    shallow_funnel: float = 0.5  # the sd of a log-precision below which a neck stops no chain
+    provisional_length: int = 256  # of a window; a longer one had a map from draws enough
+    failed_fits: int = 3  # what a fit counts as if no map helped, so that a model without a funnel stops trying
+    funnel_handicap: float = 1.15  # what the map, and then its basis, must gain to be worth their cost
     harmless_coupling: float = 1.5  # a hyperparameter that needs two transitions for a draw is left as it is
     remaining_coupling: float = 0.35  # a map that leaves this power of the coupling ends the trials of others
 
     # The windows.
+    usual_particles: int = 256  # that the precision below is for; more ask for more, and fewer for no less
     first_window: int = 8  # transitions; the first frames are poor, so they are replaced soon
     window_growth: float = 1.5  # all burn-in then costs twice its last window
     least_windows: int = 2  # of burn-in, however good the first ones look
     early_length: int = 64  # the longest window that still counts as the start
-    longest_extension: float = 12.0  # a window that needs more is cheap enough to spend on a better geometry
-    largest_growth: float = 4.0  # of an extension, since a short window knows its own precision poorly
+    longest_extension: float = 30.0  # a window that needs more is cheap enough to spend on a better geometry
+    extension_growth: tuple[float, float] = (
+        1.2,
+        4.0,
+    )  # of an extension, since a short window knows its own precision poorly
     draws_per_chain: float = 5.0  # effective; with fewer, the spread between chains understates their memory
     draws_per_particle: tuple[float, float] = 1.5, 3.0  # effective, of the slowest coordinate and of the median one
     worst_error: float = 0.035  # the standard error of any one mean, in sds, which is then within 0.1
@@ -104,11 +123,14 @@ class Settings:
     error_if_cheap: float = 0.008  # the standard error of 15,000 independent draws
     cheap_work: int = 2**28  # a tenth of a second
     heaviest_kurtosis: float = 20.0  # a heavier tail is not given more draws for its sd, which may not exist
+    stray_chain: float = 6.0  # robust sds above the other chains, at which one chain's mean square is capped
     wildest_kurtosis: float = 200.0  # of a derived quantity whose moments are still matched
     rarest_mode: float = 1 / 512  # a rarer one would not get a particle
     false_alarms: float = 1e-3  # of each test on the chains and on the polish
     harmless_drift: float = 0.01  # in sds
     harmless_violation: float = 0.03  # of the Stein identity, which is the relative error of a variance
+    neck_alarms: float = 0.02  # of the test that a hyperparameter's tails are whole; an alarm costs only time
+    harmless_cut: float = 0.012  # the density, per sd, at which a tail may end: about 1% of the mass is beyond
     hemmed_in: float = 0.3  # the share of trajectories that end at a wall, above which the error advises `bounds`
     pool_floats: int = 2**23  # of the draws that are kept
     pool_per_particle: tuple[int, int] = 10, 32  # the fewest and the most; the pool is at least half full
@@ -120,6 +142,7 @@ class Settings:
     selection_floats: int = 2**22  # of the features beyond the moments
     selection_products: int = 128  # pairs of coordinates
     polish_steps: tuple[int, int] = 8, 100  # the fewest and the most
+    fewest_polished: int = 9  # fewer particles cannot satisfy the waves of even one coordinate
     polish_share: float = 0.1  # of the chains' work
     polish_gain: float = 25.0  # a fall of the loss that leaves a fifth of the error, and is enough unless cheap
     polish_plateau: tuple[int, float] = 6, 0.9  # so many steps that leave more of the loss than this end it
@@ -133,8 +156,9 @@ class Settings:
     linear_share: float = 1 / 8  # of N: an exact covariance in more dimensions narrows the law of every radius
     linear_weight: float = 0.5  # it counts each pair of coordinates twice
     radial_limit: int = 8  # in more dimensions a radial kernel sees little but each particle's own radius
-    radial_weight: float = 4.0
-    anchor_weight: float = 0.3
+    radial_weight: float = 4.0  # its features are then about as large as the additive ones
+    anchor_weight: float = 0.3  # of a coordinate's measured moments, so that the exact Stein terms overrule them
+    quantity_gain: float = 2.0  # times that for a derived quantity, which no Stein term holds
     verifying_functions: int = 128  # in each family
     harmless_error: float = 0.2  # in units of the error of as many independent draws
 

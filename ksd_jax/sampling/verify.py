@@ -1,4 +1,6 @@
-"""A lower loss is not always a better sample, so judge the polished points on functions that they were not fitted to."""
+"""A lower loss is not always a better sample, so judge polished points on functions that they were not fitted to."""
+
+from collections.abc import Callable
 
 import numpy as np
 from scipy.special import chdtri
@@ -7,15 +9,17 @@ from ksd_jax.sampling.evidence import Moments
 from ksd_jax.sampling.select import matched, random_cuts
 from ksd_jax.sampling.settings import SETTINGS
 
+Family = Callable[[np.ndarray], np.ndarray]
 
-def _held_out(reference: np.ndarray, dim: int, rng: np.random.Generator) -> list:
-    """Families of functions of standardised observables, each as a map from rows to indicators or waves."""
+
+def _held_out(reference: np.ndarray, dim: int, rng: np.random.Generator) -> list[Family]:
+    """Random quantiles, waves along random directions, and the laws of random radii and of the log-density."""
     count = SETTINGS.verifying_functions
     axes, subsets = rng.permutation(dim)[:count], rng.random((dim, count // 4)) < rng.uniform(0.2, 1, count // 4)
     directions = (rng.standard_normal((dim, count)) / dim**0.5).astype(np.float32)
     phases, subsets = rng.uniform(0, 2 * np.pi, count).astype(np.float32), subsets.astype(np.float32)
 
-    def below(columns, levels: int):  # type: ignore[no-untyped-def]
+    def below(columns: Family, levels: int) -> Family:
         cuts = random_cuts(columns(reference), levels, rng)
         return lambda rows: (columns(rows)[:, None] < cuts).reshape(len(rows), -1).astype(np.float32)
 
@@ -27,14 +31,18 @@ def _held_out(reference: np.ndarray, dim: int, rng: np.random.Generator) -> list
     ]
 
 
-def _compare(features: list[np.ndarray], noise: float) -> tuple[float, float, float]:
-    """The squared errors of the two clouds in units of independent draws', and an upper quantile of 1 such unit."""
-    errors = [len(rows) * float(np.mean(rows.mean(axis=0) ** 2)) for rows in features]
-    rows = features[1][:256, :: 1 + features[1].shape[1] // 256]
+def _squared_error(features: np.ndarray) -> float:
+    """Of the means of standardised features, in units of that of as many independent draws."""
+    return len(features) * float(np.mean(features.mean(axis=0) ** 2))
+
+
+def _chance(features: np.ndarray) -> float:
+    """An upper quantile of such a squared error, as a multiple of its mean. Correlated features err together."""
+    rows = features[:256, :: 1 + features.shape[1] // 256]
     covariance = rows.T @ rows
     total = np.trace(covariance) ** 2
-    freedom = np.clip(total / max(np.sum(covariance**2) - total / len(rows), 1e-30), 1, features[1].shape[1])
-    return errors[0], errors[1], float(chdtri(freedom, SETTINGS.false_alarms) / freedom)
+    freedom = np.clip(total / max(np.sum(covariance**2) - total / len(rows), 1e-30), 1, features.shape[1])
+    return float(chdtri(freedom, SETTINGS.false_alarms) / freedom)
 
 
 def prefers_polished(
@@ -42,29 +50,25 @@ def prefers_polished(
 ) -> bool:
     """Whether the polished points are no worse than the selected ones, on moments, quantiles and joint functions.
 
-    All three are standardised observables. The noise of the pool, worth `effective` draws, inflates the error seen in
-    the polished points, and hides in that of the selected ones, which were chosen to match it.
+    All three hold standardised observables, the pool with the axes (time, chain). Its noise inflates the error seen
+    in the polished points, and hides in that of the selected ones, which were chosen to match it.
     """
     size, columns = len(polished), matched(moments, dim)
     if not np.isfinite(polished[:, columns]).all():
         return False
-    debug = []
-    ok = True
-    for power, errors in enumerate(moments.errors):
-        noise = size * float(np.mean(errors[columns] ** 2))
-        new, old, chance = _compare([moments.features(rows)[power][:, columns] for rows in (polished, selected)], noise)
-        ok &= new <= old + noise * chance + SETTINGS.harmless_error**2
-        debug.append((new, old, noise, chance))
+    for new, old, errors in zip(moments.features(polished), moments.features(selected), moments.errors, strict=True):
+        noise = size * float(np.mean(errors[columns] ** 2)) * _chance(old[:, columns])
+        if _squared_error(new[:, columns]) > _squared_error(old[:, columns]) + noise + SETTINGS.harmless_error**2:
+            return False
     rows = pool[:: -(-pool[..., 0].size // max(4096, 16 * size))].reshape(-1, pool.shape[-1])
     for family in _held_out(rows, dim, rng):
         reference = family(rows)
         mean, sd = reference.mean(axis=0), reference.std(axis=0) + 1e-6
         by_chain = reference.reshape(-1, pool.shape[1], len(mean)).mean(axis=0) / sd
-        noise = size * float(by_chain.var(axis=0, ddof=1).mean()) / len(by_chain)
-        new, old, chance = _compare([(family(rows.astype(np.float32)) - mean) / sd for rows in (polished, selected)], noise)
-        # Any move of the points draws their error on a function that neither was fitted to afresh.
-        ok &= new <= max(old, 1) + noise * chance or new <= old * chance**0.5 and new <= chance
-        debug.append((new, old, noise, chance))
-    if DEBUG: print("   verify", ok, np.round(debug, 2).tolist())
-    return bool(ok)
-DEBUG = False
+        new, old = ((family(cloud.astype(np.float32)) - mean) / sd for cloud in (polished, selected))
+        noise, chance = size * float(by_chain.var(axis=0, ddof=1).mean()) / len(by_chain), _chance(old)
+        # It must beat independent draws, unless the selection did not either and chance explains the difference.
+        excused = min(_squared_error(old) * chance**0.5, chance)
+        if _squared_error(new) > max(1 + noise * chance, _squared_error(old) + noise * chance, excused):
+            return False
+    return True

@@ -95,7 +95,11 @@ def _cut(points: np.ndarray, scores: np.ndarray, window: int) -> tuple[np.ndarra
     """A hyperplane through a valley, sought among the least Gaussian directions."""
     frame = whiten(points, scores)
     z, s = frame.whiten(points), frame.whiten_scores(scores)
-    leading = np.linalg.eigh(z.T @ z)[1][:, :-4:-1].T if len(frame.stretches) else np.eye(z.shape[1])[np.argsort(-z.var(axis=0))[:3]]
+    leading = (
+        np.linalg.eigh(z.T @ z)[1][:, :-4:-1].T
+        if len(frame.stretches)
+        else np.eye(z.shape[1])[np.argsort(-z.var(axis=0))[:3]]
+    )
     z, s = z @ leading.T, s @ leading.T
     mixtures = np.random.default_rng(0).standard_normal((_DIRECTIONS * (len(leading) > 1), len(leading)))
     directions = np.vstack([np.eye(len(leading)), mixtures / np.linalg.norm(mixtures, axis=1, keepdims=True)])

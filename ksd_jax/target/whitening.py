@@ -5,6 +5,7 @@ Everything here takes NumPy or JAX arrays, and has shapes that depend on no valu
 Reference: Seyboldt, Carlson and Carpenter (2026), who fit such a metric by the Fisher divergence.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,11 @@ class Frame(NamedTuple):
     def of_matrix(cls, centre: np.ndarray, matrix: np.ndarray) -> "Frame":
         """The frame with the covariance `matrix @ matrix.T`."""
         scale = np.linalg.norm(matrix, axis=1)
-        vectors, stretches, _ = np.linalg.svd(matrix / scale[:, None])
+        rows = matrix / scale[:, None]
+        values, vectors = np.linalg.eigh(rows @ rows.T)
+        stretches = np.sqrt(np.abs(values))
+        if values[0] < 1e-10:  # the product has lost the short axes, and only an SVD, at thrice the cost, keeps them
+            vectors, stretches, _ = np.linalg.svd(rows)
         return cls(centre, scale, vectors.T, np.maximum(stretches, 1e-17))
 
     def stretch(self, rows: Any, power: float = 1) -> Any:
@@ -78,7 +83,9 @@ class Frame(NamedTuple):
 
     def _diagonal(self, power: float) -> Any:
         xp, squares = namespace(self.scale), self.directions**2
-        return self.stretches**power @ squares + xp.maximum(1 - squares.sum(axis=0), 0) * (len(squares) < len(self.scale))
+        return self.stretches**power @ squares + xp.maximum(1 - squares.sum(axis=0), 0) * (
+            len(squares) < len(self.scale)
+        )
 
     @property
     def sds(self) -> Any:
@@ -111,11 +118,14 @@ def _balance(of_points: Any, of_scores: Any, floor: Any) -> Any:
     return xp.where(of_points > 0, balanced, 1)
 
 
-def _leading_span(rows: Any, size: int) -> Any:
-    """(d, size) columns that nearly span the largest principal components, by subspace iteration."""
+def _leading_span(rows: Any, size: int, sharpen: Callable[[Any], Any] | None = None) -> Any:
+    """(d, size) columns that nearly span the largest principal components, by subspace iteration.
+
+    Further iterations are on `sharpen`, a product with the matrix that their covariance estimates.
+    """
     xp, span = namespace(rows), rows[:: len(rows) // size][:size].T
-    for _ in range(2):
-        span = rows.T @ (rows @ span)
+    for product in [lambda span: rows.T @ (rows @ span)] * 2 + [sharpen] * 3 * (sharpen is not None):
+        span = product(span)  # type: ignore[misc]
         span = span @ _inverse_root(span.T @ span)
     return xp.nan_to_num(span)
 
@@ -126,11 +136,13 @@ def _inverse_root(gram: Any) -> Any:
     return vectors / xp.sqrt(xp.maximum(values, 1e-12 * values[-1] + xp.finfo(gram.dtype).tiny))
 
 
-def _axes(x: Any, s: Any, rank: int, floor: Any) -> Any:
+def _axes(x: Any, s: Any, rank: int, floor: Any, sharpen: Callable[[Any], Any] | None) -> Any:
     """The (rank, d) principal axes of the geometric mean of Cov(x) and Cov(s)^-1, within their leading spans."""
     xp, span = namespace(x), None
     if rank < x.shape[1]:
-        span = xp.linalg.qr(xp.concatenate([_leading_span(x, rank // 2), _leading_span(s, rank - rank // 2)], axis=1))[0]
+        span = xp.linalg.qr(
+            xp.concatenate([_leading_span(x, rank // 2), _leading_span(s, rank - rank // 2, sharpen)], axis=1)
+        )[0]
         x, s = x @ span, s @ span
     spread = x.T @ x
     ridge = xp.maximum(_RIDGE, 10 * xp.finfo(x.dtype).eps) * xp.trace(spread) + xp.finfo(x.dtype).tiny
@@ -151,6 +163,7 @@ def fit(
     floor: Any = 1e-20,
     held_out: int = 0,
     threshold: float = 0.0,
+    curvature: Callable[[Any], Any] | None = None,
 ) -> Frame:
     """The frame in which points and scores have equal variances, on each coordinate and along `rank` directions.
 
@@ -165,6 +178,8 @@ def fit(
         held_out: How many of the last rows measure the stretches without having chosen the directions. That
             leaves a direction that is only noise unstretched.
         threshold: A |log stretch| below this is dropped.
+        curvature: Minus the target's mean Hessian times each row. Where the rows are too few to show the steepest
+            directions, it finds them.
     """
     xp, (count, dim) = namespace(points), points.shape
     weights = xp.full(count, 1 / count, dtype=points.dtype) if weights is None else weights
@@ -174,13 +189,15 @@ def fit(
     if rank == 0:
         return Frame.diagonal(centre, scale)
     x, s = x / scale, s * scale
-    directions = _axes(x[: count - held_out], s[: count - held_out], rank, floor)
+    sharpen = curvature and (lambda span: (curvature(span.T * scale) * scale).T)
+    directions = _axes(x[: count - held_out], s[: count - held_out], rank, floor, sharpen)
     share = xp.sum(weights[-held_out:])
     along = [_squares(rows[-held_out:] @ directions.T, 0) / share for rows in (x, s)]
-    stretches, bulk = _balance(*along, floor), 1.0
+    stretches, bulk = _balance(along[0], along[1], floor), 1.0
     if rank < dim:
         rest = (xp.sum(rows[-held_out:] ** 2) / share - xp.sum(a) for rows, a in zip((x, s), along, strict=True))
-        bulk = _balance(*(xp.maximum(total, 0) / (dim - rank) for total in rest), floor)
+        of_points, of_scores = (xp.maximum(total, 0) / (dim - rank) for total in rest)
+        bulk = _balance(of_points, of_scores, floor)
     sizes = xp.abs(xp.log(stretches / bulk))
     order = xp.argsort(-sizes)
     return Frame(centre, scale * bulk, directions[order], xp.where(sizes < threshold, 1, stretches / bulk)[order])

@@ -92,7 +92,9 @@ def advance(seed: Array, model: Model, setting: Setting, state: Ensemble, length
 
     def body(index: Array, carry: tuple[Ensemble, Draws]) -> tuple[Ensemble, Draws]:
         state, draws, _ = step(seed, model, setting, carry[0])
-        return state, jax.tree.map(lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0), carry[1], draws)
+        return state, jax.tree.map(
+            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0), carry[1], draws
+        )
 
     shape = len(state.chains.values), model.num_observables
     example = Draws(*state.chains[:4], jnp.zeros(shape, jnp.float32))

@@ -38,9 +38,22 @@ class Funnel(NamedTuple):
     @classmethod
     def identity(cls, dim: int) -> "Funnel":
         count, rows = SETTINGS.max_hyperparameters, dim * (dim <= SETTINGS.funnel_basis_limit)
-        empty = (np.zeros(shape) for shape in ((rows, dim), (count, dim), (count, count)))
-        coefficients = np.eye(1 + count, 1) * np.ones(dim), np.zeros((1 + 2 * count, dim))
-        return cls(np.False_, np.False_, np.zeros(dim), np.ones(dim), *empty, *coefficients)
+        return cls(
+            active=np.False_,
+            rotated=np.False_,
+            origin=np.zeros(dim),
+            units=np.ones(dim),
+            basis=np.zeros((rows, dim)),
+            hypers=np.zeros((count, dim)),
+            exponents=np.zeros((count, count)),
+            precisions=np.eye(1 + count, 1) * np.ones(dim),
+            shifts=np.zeros((1 + 2 * count, dim)),
+        )
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Of the hyperparameters, in the order of their rows. On the host."""
+        return np.nonzero(self.hypers)[1]
 
     def roots(self, y: Any) -> Any:
         """sqrt(f_k(h)) for each row, as (N, m)."""

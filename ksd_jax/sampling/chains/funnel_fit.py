@@ -24,8 +24,8 @@ class Hierarchy(NamedTuple):
     conditional_sds: np.ndarray
 
 
-def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray) -> Hierarchy | None:
-    """Look for coordinates whose spread changes the curvature along the others."""
+def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray, known: np.ndarray) -> Hierarchy | None:
+    """Look for coordinates whose spread changes the curvature along the others, the `known` ones first."""
     marginal, slopes = Units.of(points), Units.of(scores).scale
     order = np.argsort(np.sum((scores / slopes) ** 2, axis=1))
     bases = points[order[np.linspace(0.35 * len(order), 0.65 * len(order), _BASES).astype(int)]]
@@ -42,13 +42,13 @@ def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray) -> 
         before, after = density(np.stack([at, at + inside * signs * _NUDGE / slopes]))[1]
         return inside * (before - after) / (slopes * _NUDGE)
 
-    hypers: list[int] = []
-    for candidate in candidates:
+    strengths: dict[int, float] = {}
+    for candidate in dict.fromkeys([*known.tolist(), *candidates]):
         move = shifts([candidate])[0]
-        here, there = responses(np.stack([0 * move, move]), np.isin(np.arange(len(slopes)), [*hypers, candidate]))
+        here, there = responses(np.stack([0 * move, move]), np.isin(np.arange(len(slopes)), [*strengths, candidate]))
         strength = np.median(np.sum((there - here) ** 2, axis=-1)) / _SHIFT**2
-        hypers += [candidate] * bool(strength > SETTINGS.funnel_strength and len(hypers) < SETTINGS.max_hyperparameters)
-    if not hypers:
+        strengths |= {candidate: strength} if strength > SETTINGS.funnel_strength else {}
+    if not (hypers := sorted(strengths, key=lambda j: -strengths[j])[: SETTINGS.max_hyperparameters]):
         return None
 
     # The change of the precision with h_k is a multiple of exp(g_k . h), so a second shift shows g_k.
@@ -62,18 +62,23 @@ def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray) -> 
     # Under a true scale, the change of the precision keeps its direction.
     moved = changes[np.arange(len(hypers)), 1 + np.arange(len(hypers))]
     kept = np.flatnonzero(np.diagonal(products[:, 1:]) > 0.8 * np.sqrt(products[:, 0] * np.sum(moved**2, axis=(1, 2))))
-    return Hierarchy([hypers[k] for k in kept], exponents[np.ix_(kept, kept)], marginal, 1 / slopes) if len(kept) else None
+    return (
+        Hierarchy([hypers[k] for k in kept], exponents[np.ix_(kept, kept)], marginal, 1 / slopes) if len(kept) else None
+    )
 
 
-def _basis(density: Density, hierarchy: Hierarchy, centre: np.ndarray) -> np.ndarray | None:
+def _basis(density: Density, hierarchy: Hierarchy, points: np.ndarray) -> np.ndarray | None:
     """Directions, in conditional sds, along which the precision stays diagonal as the hyperparameters change.
 
     They are the generalised eigenvectors of the Hessians at two values. In a latent series they are its frequencies.
     """
     hypers, exponents, marginal, sds = hierarchy
-    others = np.setdiff1d(np.arange(len(centre)), hypers)
-    stiffer, rates = centre.copy(), np.diagonal(exponents)
+    others, rates = np.setdiff1d(np.arange(len(sds)), hypers), np.diagonal(exponents)
+    # Deep in the funnel the draws follow the prior's own ridge, where its curvature is the simplest.
+    centre = points[np.argsort(points[:, hypers[0]] * rates[0])[-len(points) // 4 :]].mean(axis=0)
+    centre[hypers] = marginal.centre[hypers] + SETTINGS.basis_depth * marginal.scale[hypers] * np.sign(rates)
     # The deepest funnel dominates, so that the directions that it leaves alone come out exactly.
+    stiffer = centre.copy()
     stiffer[hypers] += marginal.scale[hypers] / rates * 0.5 * 0.02 ** np.argsort(np.argsort(-np.abs(rates)))
     nudges = _NUDGE * sds * (np.arange(len(centre)) == np.r_[-1, others][:, None])
     values, scores = density(np.stack([centre + nudges, stiffer + nudges]))
@@ -86,13 +91,16 @@ def _basis(density: Density, hierarchy: Hierarchy, centre: np.ndarray) -> np.nda
     root = vectors / np.sqrt(np.maximum(np.abs(curvatures), 0.25 / np.sum((marginal.scale / sds)[others] ** 2)))
     basis = np.eye(len(centre))
     basis[np.ix_(others, others)] = (root @ np.linalg.eigh(root.T @ (stiff - usual) @ root)[1]).T
-    return basis
+    return basis / np.linalg.norm(basis, axis=1, keepdims=True)
 
 
-def _regress(roots: np.ndarray, w: np.ndarray, scores: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _regress(
+    roots: np.ndarray, w: np.ndarray, scores: np.ndarray, start: np.ndarray, real: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Each direction's precision and shift coefficients, in which its score is linear, by the Fisher divergence.
 
-    That weighs each row by the inverse of the precision, for which `start` has the first coefficients.
+    That weighs each row by the inverse of the precision, for which `start` has the first coefficients. The first
+    `real` rows are draws.
     """
     (count, dim), size = w.shape, 1 + roots.shape[1]
     terms = np.hstack([np.ones((count, 1)), roots**2, roots])
@@ -113,10 +121,10 @@ def _regress(roots: np.ndarray, w: np.ndarray, scores: np.ndarray, start: np.nda
         precisions[0] += 1e-8 * precisions.sum(axis=0) + 1e-30
         fitted = terms[:, :size] @ precisions
         # Where the model fails, a direction stays as it is.
-        squares = np.mean((fitted * w - terms @ shifts) ** 2 / fitted, axis=0)
+        squares = np.mean((fitted * w - terms @ shifts)[:real] ** 2 / fitted[:real], axis=0)
         failed = ~((squares > 1 / _PLAUSIBLE_VARIANCE) & (squares < _PLAUSIBLE_VARIANCE))
         precisions[:, failed], shifts[:, failed] = 0, 0
-        precisions[0, failed] = fitted[:, failed] = 1 / w[:, failed].var(axis=0)
+        precisions[0, failed] = fitted[:, failed] = 1 / w[:real, failed].var(axis=0)
         # A row that the model cannot describe must not spoil its fit to the others.
         misfits = np.mean((scores - terms @ shifts + fitted * w) ** 2 / fitted, axis=1)
         weights = 1 / (fitted * (1 + misfits / (4 * np.median(misfits) + 0.1))[:, None])
@@ -142,13 +150,15 @@ def _fitted(
     def refit(w: np.ndarray, scores: np.ndarray) -> None:
         scores = funnel.turned(scores * units, transpose=True)
         start = funnel.precisions[: 1 + count, others]
-        precisions, shifts = _regress(funnel.roots(w)[:, :count], w[:, others], scores[:, others], start)
+        precisions, shifts = _regress(funnel.roots(w)[:, :count], w[:, others], scores[:, others], start, len(points))
         funnel.precisions[: 1 + count, others] = precisions
         funnel.shifts[np.ix_(np.r_[: 1 + count, 1 + len(funnel.hypers) + np.arange(count)], others)] = shifts
 
     refit(w := funnel.in_basis(points), scores)
-    y = funnel.standardised(w[::3])
-    y[:, hypers] = SETTINGS.funnel_extrapolation * np.random.default_rng(0).uniform(-1, 1, (len(y), count)) / count**0.25
+    y, rates = funnel.standardised(w[::2]), np.diagonal(exponents)
+    which = np.arange(len(y)) % count  # one hyperparameter moves in each copy, by so much in log-precision:
+    reach = np.clip(SETTINGS.extrapolated_sds * np.abs(rates), *SETTINGS.extrapolated_range)[which]
+    y[np.arange(len(y)), np.array(hypers)[which]] = np.random.default_rng(0).uniform(-reach / 2, reach) / rates[which]
     values, far_scores = density(funnel.place(y))
     usable = np.isfinite(values)
     refit(np.vstack([w, funnel.unstandardised(y[usable])]), np.vstack([scores, far_scores[usable]]))
@@ -161,10 +171,10 @@ def candidates(
     """The map that scales each coordinate, if asked for, then the one for a basis, then those of fewer scales."""
     if diagonal:
         yield _fitted(density, hierarchy, None, points, scores)
-    if points.shape[1] <= SETTINGS.funnel_basis_limit:
-        centre = points.mean(axis=0)
-        if (basis := _basis(density, hierarchy, centre)) is not None:
-            yield _fitted(density, hierarchy, basis, points, scores)
+    if points.shape[1] <= SETTINGS.funnel_basis_limit and (basis := _basis(density, hierarchy, points)) is not None:
+        yield _fitted(density, hierarchy, basis, points, scores)
     if len(hierarchy.hypers) > 1:
         fewer = hierarchy._replace(hypers=hierarchy.hypers[:-1], exponents=hierarchy.exponents[:-1, :-1])
-        yield from candidates(density, fewer, points, scores, diagonal and points.shape[1] > SETTINGS.funnel_basis_limit)
+        yield from candidates(
+            density, fewer, points, scores, diagonal and points.shape[1] > SETTINGS.funnel_basis_limit
+        )

@@ -46,10 +46,14 @@ class Metric(NamedTuple):
             padding = [(0, room + -room % size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
             return xp.pad(rows[order], padding, constant_values=fill).reshape(-1, size, *rows.shape[1:])
 
-        stacked = (xp.stack([getattr(frame, name) for frame in frames]) for name in ("centre", "scale", "sds"))
+        centres, scales, sds = (
+            xp.stack([getattr(frame, name) for frame in frames]) for name in ("centre", "scale", "sds")
+        )
         shifted = log_weights - xp.max(log_weights)
         return cls(
-            *stacked,
+            centres,
+            scales,
+            sds,
             shifted - xp.log(xp.sum(xp.exp(shifted))),
             xp.stack([frame.log_volume for frame in frames]),
             packed(xp.concatenate([frame.directions for frame in frames]), 0),

@@ -15,7 +15,7 @@ from ksd_jax.target import whitening
 from ksd_jax.target.whitening import Frame
 
 
-def fit_frame(points: Any, scores: Any, rank: int, has_walls: Any = False) -> Frame:
+def fit_frame(points: Any, scores: Any, rank: int, has_walls: Any = False, curvature: Any = None) -> Frame:
     """A frame of at most this rank, from NumPy or JAX rows that are grouped by chain."""
     xp, (count, dim) = whitening.namespace(points), points.shape
     floor = xp.where(has_walls, *SETTINGS.variance_floors).astype(points.dtype)
@@ -28,7 +28,16 @@ def fit_frame(points: Any, scores: Any, rank: int, has_walls: Any = False) -> Fr
         floor=floor,
         held_out=count // 3 * (count < SETTINGS.ample_draws * dim),
         threshold=SETTINGS.least_stretch * (dim > SETTINGS.block_rank),
+        curvature=curvature,
     )
+
+
+def _curvature(density: Density, points: np.ndarray, scores: np.ndarray) -> Any:
+    """Minus the Hessian, averaged over a few draws, times rows of about one sd. None if the draws show it as well."""
+    if len(points) > SETTINGS.telling_draws * points.shape[1]:
+        return None
+    bases = np.linspace(0, len(points) - 1, SETTINGS.curvature_draws).astype(int)
+    return lambda rows: np.mean(scores[bases, None] - density(points[bases, None] + 0.01 * rows)[1], axis=0) / 0.01
 
 
 def _misfit(frame: Frame, points: np.ndarray, scores: np.ndarray) -> float:
@@ -43,9 +52,11 @@ def next_rank(frame: Frame, rank: int) -> int:
     return min(rank * (2 if saturated and len(frame.stretches) >= rank else 1), capacity(len(frame.centre)))
 
 
-def improved(old: Frame | None, points: np.ndarray, scores: np.ndarray, rank: int, has_walls: bool) -> Frame:
+def improved(
+    old: Frame | None, points: np.ndarray, scores: np.ndarray, rank: int, has_walls: bool, curvature: Any = None
+) -> Frame:
     """A new frame, unless the draws are too few to match the old one's rank and it still fits them better."""
-    new = fit_frame(points, scores, rank, has_walls)
+    new = fit_frame(points, scores, rank, has_walls, curvature)
     if old is None:
         return new
     if not all(np.isfinite(field).all() for field in new):
@@ -56,7 +67,6 @@ def improved(old: Frame | None, points: np.ndarray, scores: np.ndarray, rank: in
     return new
 
 
-DEBUG = False
 class _Trial(NamedTuple):
     funnel: Funnel
     frame: Frame
@@ -80,11 +90,14 @@ def with_funnel(
     At most `allowance` new maps are tried. Their number is returned last.
     """
     points, values, scores = draws[:3]
-    hierarchy = funnel_fit.find_hierarchy(density, points, scores) if allowance > 0 else None
+    hierarchy = funnel_fit.find_hierarchy(density, points, scores, old.indices) if allowance > 0 else None
     if hierarchy is None and old.active:
         y, _, slopes = old.release(points, values, scores)
         return old, improved(frame, y, slopes, rank, False), 0
-    none, plain = Funnel.identity(points.shape[1]), improved(None if old.active else frame, points, scores, rank, False)
+    none, plain = (
+        Funnel.identity(points.shape[1]),
+        improved(None if old.active else frame, points, scores, rank, False, _curvature(density, points, scores)),
+    )
     if hierarchy is None:
         return none, plain, 0
 
@@ -96,12 +109,13 @@ def with_funnel(
 
     trials, fits = [_trial(none, plain, hierarchy.hypers, points, scores)], 0
     training = slice(0, 2 * len(points) // 3, max(1, len(points) // 2 // SETTINGS.funnel_rows))
-    funnels = islice(funnel_fit.candidates(density, hierarchy, points[training], scores[training], not old.rotated), allowance)
+    funnels = islice(
+        funnel_fit.candidates(density, hierarchy, points[training], scores[training], not old.rotated), allowance
+    )
     # The first map to leave little of the coupling is good enough.
-    enough = max(SETTINGS.harmless_coupling, trials[0].coupling**SETTINGS.remaining_coupling)
+    enough = max(SETTINGS.harmless_coupling, trials[0].coupling ** SETTINGS.remaining_coupling)
     while min(trial.coupling for trial in trials) > enough and (funnel := next(funnels, None)):
         trials, fits = trials + tried(funnel), fits + 1
     if old.active and min(trial.coupling for trial in trials) > enough:
         trials += tried(old)
-    if DEBUG: print('      hypers', hierarchy.hypers, (np.diag(hierarchy.exponents)/hierarchy.marginal.scale[hierarchy.hypers]).round(2), [(int(t.funnel.active)+int(t.funnel.rotated), round(t.coupling,1), round(t.cost,1)) for t in trials])
     return *min(trials, key=lambda trial: trial.cost)[:2], fits

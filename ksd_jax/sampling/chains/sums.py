@@ -46,13 +46,23 @@ class Sums(NamedTuple):
     moments: Any  # (C, 4, p): each observable, its square, and the two controls of the first d
     products: Any  # (C, 8, p): their `PAIRS`
     tamed: Any  # (C, 3, d + 1): the powers 1, 2 and 4 of each tamed coordinate, and of the log-density
+    tails: Any  # (C, 2, d): the Stein operator on a smooth indicator of each coordinate's two tails
     visits: Any  # (C, K)
     walls: Any  # (C,): trajectories that left the support
     wall_sides: Any  # (C, d): the signs of their displacements
 
     @classmethod
     def zeros(cls, count: int, dim: int, num_observables: int, num_modes: int, dtype: Any = np.float64) -> "Sums":
-        shapes = (), (4, num_observables), (len(PAIRS), num_observables), (3, dim + 1), (num_modes,), (), (dim,)
+        shapes = (
+            (),
+            (4, num_observables),
+            (len(PAIRS), num_observables),
+            (3, dim + 1),
+            (2, dim),
+            (num_modes,),
+            (),
+            (dim,),
+        )
         return cls(*(np.zeros((count, *shape), dtype) for shape in shapes))
 
     def plus(self, other: "Sums") -> "Sums":
@@ -63,7 +73,9 @@ def measure(metric: Metric, units: Units, start: Chains, proposal: Proposal, end
     """One transition's terms. `observed` is standardised, and `units` are of the points and the log-density."""
     (count, dim), dtype = end.points.shape, end.points.dtype
     centres, sds = (metric.at(table, end.modes) for table in (metric.centres, metric.sds))
-    controls = linear_controls((end.mapped - centres) / sds, end.pulls / sds)
+    y, scores, sides = (end.mapped - centres) / sds, end.pulls / sds, jnp.array([-2, 2], dtype)[None, :, None]
+    controls, beyond = linear_controls(y, scores), sides * y[:, None] - 2
+    damping = jax.lax.rsqrt(1 + beyond**2)
     terms = [observed, observed**2, *(jnp.pad(c, ((0, 0), (0, observed.shape[1] - dim))) for c in controls)]
     tamed = units.tamed(jnp.concatenate([end.points, end.values[:, None]], axis=1))
     return Sums(
@@ -71,6 +83,7 @@ def measure(metric: Metric, units: Units, start: Chains, proposal: Proposal, end
         jnp.stack(terms, axis=1),
         jnp.stack([terms[i] * terms[j] for i, j in PAIRS], axis=1),
         jnp.stack([tamed, tamed**2, tamed**4], axis=1),
+        (scores[:, None] * (1 + beyond * damping) + sides * damping**3) / 2,
         jax.nn.one_hot(end.modes, metric.num_modes, dtype=dtype),
         proposal.hit_wall.astype(dtype),
         jnp.where(proposal.hit_wall[:, None], jnp.sign(proposal.chains.points - start.points), 0),

@@ -10,6 +10,7 @@ from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target.whitening import Frame
 
+_HELD_SD, _MOST_SCALES = 0.1, 32
 _STEP_LENGTHS = 2.0 ** np.array([0, 1, 2, 4, 6, 9, -1, -2, -3, -4, -6, -8, -11, -14, -18, -24])
 
 
@@ -33,7 +34,11 @@ class Mode(NamedTuple):
 def unit_frame(centre: np.ndarray) -> Frame:
     """The identity: of full rank where Newton's method is affordable, and diagonal above that."""
     ones = np.ones_like(centre)
-    return Frame(centre, ones, np.eye(len(centre)), ones) if len(centre) <= SETTINGS.dense_search_limit else Frame.diagonal(centre, ones)
+    return (
+        Frame(centre, ones, np.eye(len(centre)), ones)
+        if len(centre) <= SETTINGS.dense_search_limit
+        else Frame.diagonal(centre, ones)
+    )
 
 
 def _power(matrices: np.ndarray, power: float, limits: tuple[float, float] = (1e-30, np.inf)) -> np.ndarray:
@@ -80,47 +85,52 @@ def _log_mass(density: Density, frame: Frame, quadratic: float) -> float:
     return max(quadratic, np.logaddexp.reduce(values) - np.log(len(z))) + frame.log_volume + dim / 2
 
 
-def _direction(frame: Frame, path: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+def _direction(frame: Frame, factor: np.ndarray, path: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """Newton's step from the end of a path of points and scores. L-BFGS supplies what a diagonal frame lacks."""
     if len(frame.stretches):
-        return frame.precondition(path[-1][1])
+        return frame.scale * frame.stretch(frame.whiten_scores(path[-1][1]) @ factor[0] @ factor[0].T)
+    frame = _stretched(frame, factor)
     points, scores = map(np.array, zip(*path[-11:], strict=True))
     steps, changes = np.diff(points, axis=0) / frame.scale, -np.diff(scores, axis=0) * frame.scale
     return frame.scale * quasi_newton.direction(steps, changes, scores[-1] * frame.scale)
+
+
+def mass_noise(dim: int) -> float:
+    """How far the log-mass of a frame may be off, unless its climb converged."""
+    return SETTINGS.mass_noise[0] + SETTINGS.mass_noise[1] * dim
 
 
 def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[Mode] = ()) -> Mode:
     """Newton's method from `frame.centre`, in coordinates that it whitens as it goes.
 
     Of the frames on the way it keeps the one with the most mass under it, as Pathfinder does. It gives up on nearing
-    a `known` mode, and when that mass stops growing, as it does down the neck of a funnel.
+    a `known` mode, and when that mass stops growing, as it does down the neck of a funnel. There the mass
+    hardly changes while chains grow ever slower, so it keeps the first frame that is about as good as the best.
     """
     start, dim = frame.centre, len(frame.centre)
     height, score = density(start)
-    first_height, best, best_mass, last_growth = height, frame, -np.inf, 0.0
-    sizes = _STEP_LENGTHS[_STEP_LENGTHS <= (SETTINGS.careful_step if density.calls_out else np.inf)]
+    first_height, best_mass, last_growth, visited = height, -np.inf, 0.0, [(frame, -np.inf)]
+    sizes = _STEP_LENGTHS[(SETTINGS.careful_step if density.calls_out else np.inf) >= _STEP_LENGTHS]
     path, record, idle = [(start, score)], -np.inf, 0
     for _ in range(max_steps):
         curvature, finite, drop = _curvature(density, frame, float(height))
-        if np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.centre))):
-            # On the way to a known mode, a frame matters only if it may hold more mass than those so far.
-            if height + frame.log_volume + dim / 2 > best_mass:
-                mass = _log_mass(density, frame, float(height) - drop)
-                best, best_mass = (frame, mass) if mass >= best_mass else (best, best_mass)
+        resolved = np.all(frame.conditional_sds > 100 * np.spacing(np.abs(frame.centre)))
+        if resolved and height + frame.log_volume + dim / 2 > best_mass:  # the most that it can hold
+            visited.append((frame, _log_mass(density, frame, float(height) - drop)))
+            best_mass = max(best_mass, visited[-1][1])
         # Axis by axis first: `eigh` would lose the small curvatures beside a huge one.
         diagonal = np.where(finite, np.abs(np.diagonal(curvature, axis1=1, axis2=2)), 100)
         axis_scales = np.maximum(diagonal, 0.1) ** -0.5
         balanced = curvature * axis_scales[:, None] * axis_scales[..., None] + np.diag(~finite)
         factor = np.maximum(axis_scales, 1e-3)[..., None] * _power(balanced, -0.5, (1e-2, 1e4))
-        newton = _stretched(frame, factor)
-        growth = newton.log_volume - frame.log_volume
+        growth, ascent = np.linalg.slogdet(factor)[1].sum(), _direction(frame, factor, path)
         settled = np.abs(factor - np.eye(len(finite))).max() < 0.2
         # A wall steeper than quadratic makes the scale overshoot each way in turn.
         overshot = growth * last_growth < 0 and not settled
-        frame = _stretched(frame, _power(factor @ factor.mT, 0.25)) if overshot else newton
+        frame = _stretched(frame, _power(factor @ factor.mT, 0.25) if overshot else factor)
         last_growth = growth
 
-        trials = frame.centre + np.outer(sizes, _direction(newton, path))
+        trials = frame.centre + np.outer(sizes, ascent)
         values, scores = density(trials)
         pick = np.argmax(values)
         if (rise := values[pick] - height) > 0:
@@ -131,7 +141,74 @@ def climb(density: Density, frame: Frame, max_steps: int = 100, known: Sequence[
         # A frame degenerates on a plateau, where the best one does too, and down the neck of a funnel.
         degenerate = rise < 1e-2 and refusals.degeneracy(frame).max() > 1e3
         home = any(m.distance(frame.centre) < SETTINGS.home_distance and height <= m.height for m in known)
-        record, idle = (best_mass, 0) if best_mass > record + 0.2 + 0.1 * dim**0.5 or best_mass == -np.inf else (record, idle + 1)
+        record, idle = (
+            (best_mass, 0) if best_mass > record + 0.2 + 0.1 * dim**0.5 or best_mass == -np.inf else (record, idle + 1)
+        )
         if converged or degenerate or home or idle >= SETTINGS.climb_patience:
             break
+    floor = best_mass - (0 if converged else mass_noise(dim))
+    best = next((candidate for candidate, mass in visited if mass >= floor), frame)
     return Mode(frame.centre, float(height), best, float(best_mass), float(frame.log_volume), converged)
+
+
+class _Held(Density):
+    """A density with some coordinates held where they are, as if by a narrow independent prior."""
+
+    def __init__(self, density: Density, point: np.ndarray, held: np.ndarray) -> None:
+        self.names, self.calls_out, self._free, self._point, self._held = (
+            density.names,
+            density.calls_out,
+            density,
+            point,
+            held,
+        )
+
+    def raw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, scores = self._free.raw(np.where(self._held, self._point, points))
+        z = self._held * (points - self._point) / _HELD_SD
+        return values - np.sum(z**2, axis=-1) / 2, np.where(self._held, -z / _HELD_SD, scores)
+
+
+def _scales(density: Density, point: np.ndarray, sds: np.ndarray) -> np.ndarray:
+    """Which few coordinates change the curvature along the others far more than most do."""
+    rng = np.random.default_rng(0)
+    half, found = rng.permutation(len(point)) % 2 == 0, np.zeros(len(point), bool)
+    moved = np.stack([half, ~half])  # each half is read while the other one moves
+    nudges = (
+        0.01 * sds * moved * rng.choice([-1.0, 1.0], (4, 1, len(point)))
+    )  # under which a scale's response is steady
+    for _ in range(_MOST_SCALES):
+        both = density(point + np.multiply.outer([-1, 1], nudges * ~found))[1].sum(axis=0)
+        responses = np.sum(~moved * (both - 2 * density(point)[1]), axis=1) * sds / 0.01**2
+        bends = np.abs(responses.mean(axis=0))
+        floor = max(SETTINGS.held_bend * np.quantile(bends, 0.75, method="lower"), SETTINGS.held_reach)
+        strong = (bends > floor) & (bends > 2 * responses.std(axis=0))
+        if not (strong & ~found).any():
+            break
+        # A coordinate also responds to its own scale. It drops out here once that scale has stopped moving.
+        found = (found | (np.arange(len(point)) == np.argmax(bends * (strong & ~found)))) & strong
+    return found & strong
+
+
+def first_climb(density: Density, start: np.ndarray, known: Sequence[Mode]) -> Mode:
+    """`climb` from a user's start and, if that does not converge, again with the model's scales held.
+
+    A free scale dives into its funnel, or explains all the data as noise. Chains do better from the wide side, so
+    the scales stay as near to their start as the mass allows.
+    """
+    free = climb(density, unit_frame(start), known=known)
+    if free.converged:
+        return free
+    held = _scales(density, start, np.ones_like(start)) | _scales(
+        density, free.frame.centre, free.frame.conditional_sds
+    )
+    frame = unit_frame(start)
+    for share in SETTINGS.held_shares if held.any() and not held.all() else ():
+        point = np.where(held, start + share * (free.frame.centre - start), frame.centre)
+        if not np.isfinite(density(point)[0]):
+            break
+        found = climb(_Held(density, point, held), frame._replace(centre=point))
+        if found.log_mass > free.log_mass - mass_noise(len(start)):
+            return found._replace(log_mass=max(found.log_mass, free.log_mass), converged=False)
+        frame = found.frame
+    return free

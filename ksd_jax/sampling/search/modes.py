@@ -8,7 +8,7 @@ import numpy as np
 from ksd_jax.sampling import refusals
 from ksd_jax.sampling.density import Density, Refusal
 from ksd_jax.sampling.search import scouts, symmetry
-from ksd_jax.sampling.search.climb import Mode, climb, unit_frame
+from ksd_jax.sampling.search.climb import Mode, climb, first_climb, mass_noise, unit_frame
 from ksd_jax.sampling.search.scouts import Scouts
 from ksd_jax.sampling.settings import SETTINGS
 
@@ -29,12 +29,14 @@ class Search(NamedTuple):
     @classmethod
     def begin(cls, starts: np.ndarray) -> "Search":
         dim = starts.shape[1]
-        nothing = jax.tree.map(lambda leaf: np.array([leaf])[:0], Mode(starts[0], 0.0, unit_frame(starts[0]), 0.0, 0.0, False))
+        nothing = jax.tree.map(
+            lambda leaf: np.array([leaf])[:0], Mode(starts[0], 0.0, unit_frame(starts[0]), 0.0, 0.0, False)
+        )
         return cls(starts, nothing, np.zeros((0, dim + 1)), np.zeros((0, dim), int))
 
     @property
     def modes(self) -> list[Mode]:
-        return [jax.tree.map(lambda rows, k=k: rows[k], self.stacked) for k in range(len(self.stacked.height))]
+        return [jax.tree.map(lambda rows, k=k: rows[k], self.stacked) for k in range(len(self.stacked.peak))]
 
     def holding(self, modes: list[Mode]) -> "Search":
         return self._replace(stacked=jax.tree.map(lambda *rows: np.array(rows), *modes))
@@ -63,7 +65,7 @@ def _nested(density: Density, mode: Mode) -> list[Mode]:
 def _admitted(density: Density, modes: list[Mode], found: Mode, trusted: bool = False) -> list[Mode]:
     """The modes with a climb's end added if it is a new one, or in place of one that it is a better view of."""
     top = max(mode.log_mass for mode in modes)
-    heavier = found.log_mass > top + 3
+    heavier = found.log_mass > top + mass_noise(0 if found.converged else len(found.peak))
     # Far from the mass, many a density is clamped or underflows to a plateau.
     plausible = (found.converged or trusted) and found.log_mass >= top - SETTINGS.negligible_mass
     if not (plausible or heavier) or refusals.degeneracy(found.frame).max() >= 1:
@@ -78,7 +80,7 @@ def _admitted(density: Density, modes: list[Mode], found: Mode, trusted: bool = 
 
 def _from_start(density: Density, modes: list[Mode], start: np.ndarray, rng: np.random.Generator) -> list[Mode]:
     start = refusals.usable_start(density, start, rng, "a row of starts" if modes else "initial_position")
-    found = climb(density, unit_frame(start), known=modes)
+    found = first_climb(density, start, modes)
     if modes:
         return _admitted(density, modes, found, trusted=True)
     if not found.converged:
@@ -127,7 +129,9 @@ def _one_copy(density: Density, search: Search, rng: np.random.Generator) -> Sea
     frame = modes[0].frame
     # The search takes the highest scouts first, so modes of another kind must be looked for at random.
     strays = scouts.walk(density, scouts.around(density, frame, search.starts[0], rng), frame, modes)
-    witnesses = (climb(density, frame._replace(centre=p)) for p in rng.permutation(strays.points)[: SETTINGS.few_scouts])
+    witnesses = (
+        climb(density, frame._replace(centre=p)) for p in rng.permutation(strays.points)[: SETTINGS.few_scouts]
+    )
     modes = sorted([*modes, *(mode for mode in witnesses if mode.converged)], key=lambda mode: -mode.log_mass)
     modes = [mode for mode in modes if mode.log_mass > modes[0].log_mass - SETTINGS.unseen_mass]
     if len(modes) <= SETTINGS.max_modes / 2:  # the others would get no particle
@@ -151,12 +155,18 @@ def advance(density: Density, search: Search, rng: np.random.Generator) -> Searc
         return search.holding(modes)._replace(climbed=search.climbed + 1)
 
     top = max(modes, key=lambda mode: mode.log_mass)
-    waiting = [k for k in range(search.scouted, len(modes)) if modes[k].log_mass >= top.log_mass - SETTINGS.negligible_mass]
+    waiting = [
+        k for k in range(search.scouted, len(modes)) if modes[k].log_mass >= top.log_mass - SETTINGS.negligible_mass
+    ]
     if waiting:
         base, search = modes[waiting[0]], search._replace(scouted=waiting[0] + 1)
         party = scouts.around(density, base.frame, search.starts[0], rng)
     elif search.scans_left > 0:
-        base, search, spread = top, search._replace(scans_left=search.scans_left - 1), search.maxima[:, :-1].std(axis=0) / top.frame.sds
+        base, search, spread = (
+            top,
+            search._replace(scans_left=search.scans_left - 1),
+            search.maxima[:, :-1].std(axis=0) / top.frame.sds,
+        )
         axis = rng.choice(len(spread), p=spread / spread.sum()) if search.scans_left % 2 else np.argmax(spread)
         party = scouts.along(density, top.peak, int(axis), search.maxima, rng)
     else:
@@ -168,6 +178,10 @@ def advance(density: Density, search: Search, rng: np.random.Generator) -> Searc
         return _one_copy(density, search.holding(modes), rng)
     # The share of new maxima among those just reached estimates the share still unseen (Good and Turing).
     fertile = len(maxima) - len(search.maxima) >= SETTINGS.new_maxima and search.rounds < SETTINGS.max_rounds
-    improved = max(mode.log_mass for mode in modes) > top.log_mass + 3 and len(maxima) >= SETTINGS.new_maxima
-    scans = SETTINGS.quiet_scans if fertile or improved else search.scans_left
+    improved = (
+        max(mode.log_mass for mode in modes) > top.log_mass + mass_noise(0) and len(maxima) >= SETTINGS.new_maxima
+    )
+    # A few maxima earn one scan. Only many, or a better one among them, show a density that is truly rugged.
+    rugged = improved or (fertile and len(maxima) >= SETTINGS.many_maxima)
+    scans = SETTINGS.quiet_scans if rugged else max(search.scans_left, int(fertile))
     return search.holding(modes)._replace(maxima=maxima, scans_left=scans)

@@ -55,7 +55,9 @@ def along(density: Density, peak: np.ndarray, axis: int, maxima: np.ndarray, rng
     points = np.tile(peak, (size, 1))
     points[:, axis] = (low + high) / 2 + (high - low) / 2 * np.tan(2.8 * (levels - 0.5))
     line = Scouts.at(density, points, rate=1.0)
-    tops = np.where((line.values > np.roll(line.values, 1)) & (line.values > np.roll(line.values, -1)), line.values, -np.inf)
+    tops = np.where(
+        (line.values > np.roll(line.values, 1)) & (line.values > np.roll(line.values, -1)), line.values, -np.inf
+    )
     return line.keep(tops > np.sort(tops)[-min(size, SETTINGS.few_scouts + 1)])
 
 
@@ -119,7 +121,9 @@ def connected(density: Density, mode: Mode, other: Mode) -> bool:
     normal = frame.whiten(frame.centre + gap)
     distance, level = lengths(normal), min(mode.height, other.height) - SETTINGS.ridge_dip
     shares = np.array([0.04, 0.11, 0.23, 0.37, 0.5, 0.66, 0.81, 0.93])[:, None]
-    aside = frame.place(0.01 * np.random.default_rng(0).standard_normal(len(gap))) - frame.centre  # off any symmetry axis
+    aside = (
+        frame.place(0.01 * np.random.default_rng(0).standard_normal(len(gap))) - frame.centre
+    )  # off any symmetry axis
     scouts = Scouts.at(density, mode.peak + shares * gap + aside)
     for _ in range(SETTINGS.scout_steps):
         if len((scouts := scouts.keep(scouts.values < level)).values) == 0:

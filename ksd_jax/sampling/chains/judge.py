@@ -1,0 +1,78 @@
+"""The verdict on a window of transitions: enough, worth extending, burn-in, or hopeless."""
+
+import numpy as np
+
+from ksd_jax.sampling import evidence, refusals
+from ksd_jax.sampling.chains.run import Run, Verdict
+from ksd_jax.sampling.chains.sums import Units
+from ksd_jax.sampling.density import Density
+from ksd_jax.sampling.settings import SETTINGS
+
+
+def _has_outgrown_its_map(run: Run) -> bool:
+    """Whether the chains now span more of a funnel than its map was fitted to, so that its neck may stop them."""
+    funnel = run.setting.geometry.funnel
+    if funnel is None or not funnel.active or run.length > SETTINGS.provisional_length:
+        return False
+    hypers = funnel.indices
+    spreads = Units.of(run.draws.points[..., hypers].reshape(-1, len(hypers))).scale / funnel.units[hypers]
+    depths = spreads * np.abs(np.diagonal(funnel.exponents))[: len(hypers)]
+    return bool(np.any((spreads > SETTINGS.outgrown) & (depths > SETTINGS.shallow_funnel)))
+
+
+def _violation(run: Run, density: Density, mixing: evidence.Mixing) -> np.ndarray | None:
+    """`evidence.identity_violation`, or None if a wall, a step or several modes leave the identity in doubt."""
+    funnel, sums = run.setting.geometry.funnel, run.sums
+    if (
+        funnel is None
+        or sums.walls.any()
+        or not (run.verdict.smooth or evidence.score_is_faithful(density, run.chains))
+    ):
+        return None
+    return evidence.identity_violation(sums, np.union1d(funnel.indices, np.argmin(mixing.effective_draws[:-2])))
+
+
+def _imprecision(run: Run, smooth: bool, num_particles: int) -> tuple[float, float]:
+    """How many times as many draws the moments need, and how many they would take if those were cheap."""
+    moments, dim = evidence.moments(run.sums, run.setting.geometry, run.draws, smooth), run.pool.points.shape[-1]
+    overall, worst = evidence.error_bound(moments, dim), moments.errors[0, :dim].max()
+    required = max(overall / SETTINGS.error_bound, worst / SETTINGS.worst_error)
+    wished = evidence.errors(moments, dim).max() / SETTINGS.error_if_cheap
+    return num_particles / SETTINGS.usual_particles * required**2, num_particles / SETTINGS.usual_particles * wished**2
+
+
+def judge(run: Run, density: Density, num_particles: int) -> Verdict:
+    """Weigh the window that has just ended. A target that cannot be sampled is refused here."""
+    mixing, chains, num_particles = (
+        evidence.mixing(run.earlier, run.later),
+        run.chains,
+        max(num_particles, SETTINGS.usual_particles),
+    )
+    count, stationary = len(chains.values), mixing.drift.max() < 1
+    fewest, typical = mixing.effective_draws.min(), float(np.median(mixing.effective_draws[:-2]))
+    needed = np.maximum(np.multiply(SETTINGS.draws_per_particle, num_particles), SETTINGS.draws_per_chain * count)
+    unmixed = float(np.max(needed / [fewest, typical]))
+    slowest = np.argmin(mixing.effective_draws) if stationary else np.argmax(mixing.drift)
+    verdict = Verdict(unmixed, int(slowest), min(typical, float(run.length * count)))
+    if run.windows < SETTINGS.least_windows:
+        return verdict
+
+    settled = stationary and fewest >= SETTINGS.draws_per_chain / 2 * count and not _has_outgrown_its_map(run)
+    violation = _violation(run, density, mixing) if settled else None
+    verdict = verdict._replace(smooth=violation is not None, biased=violation is not None and violation.max() >= 1)
+    spent = (run.gradients - run.burn_in) * count
+    allowed = SETTINGS.gradient_limit(density.gradient_work) * num_particles / SETTINGS.usual_particles
+    if settled := settled and not verdict.biased:
+        required, wished = _imprecision(run, verdict.smooth, num_particles)
+        # Precision, unlike mixing, is given up where it is out of reach, as for an sd that does not exist.
+        affordable, cheap = allowed / 4 / spent, SETTINGS.cheap_work / (1.2 * spent * density.gradient_work)
+        shortfall = max(unmixed, min(required, affordable), min(wished, cheap))
+        extend = shortfall < 2 or run.length * shortfall <= SETTINGS.longest_extension * run.first_length
+        verdict = verdict._replace(shortfall=shortfall, adequate=unmixed <= 1, extend=extend, accepted=shortfall <= 1)
+    if verdict.accepted or not stationary or (not settled and run.length > SETTINGS.early_length):
+        refusals.check_tails(density, chains)
+    hopeless = spent * max(unmixed, 4 * (not settled)) > allowed and run.gradients * count > allowed / 16
+    if hopeless and not verdict.accepted:
+        faults = np.zeros(1) if violation is None else violation
+        raise refusals.unmixed(density, chains.points, run.sums, mixing, faults, run.gradients)
+    return verdict

@@ -1,0 +1,90 @@
+"""What the host keeps of the chains between compiled calls."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ksd_jax.sampling.chains.ensemble import Draws, Ensemble, Setting
+from ksd_jax.sampling.chains.kernels import Chains
+from ksd_jax.sampling.chains.sums import Sums
+
+
+def joined(parts: Sequence[Any], axis: int = 0) -> Any:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+class Verdict(NamedTuple):
+    """On the last window that was judged."""
+
+    shortfall: float = np.inf  # how many times as long it would have to be
+    bottleneck: int = 0  # the coordinate that mixes slowest, or d for the log-density, or d + 1 for the modes
+    effective_draws: float = 0.0  # of the median coordinate
+    adequate: bool = False  # whether particles from it would beat independent draws
+    extend: bool = False  # whether it is worth going on with
+    biased: bool = False  # whether the chains miss a part of the target
+    accepted: bool = False
+    smooth: bool = False  # whether the Stein identity holds
+
+
+class Run(NamedTuple):
+    """All that the host keeps between compiled calls."""
+
+    setting: Setting
+    teams: tuple[Ensemble, ...]  # their sums start where `earlier` ends
+    earlier: Sums
+    pool: Draws  # (slots, chains, ...): every `stride`-th transition of the window
+    stride: int
+    position: int  # in the window
+    length: int
+    first_length: int  # before any extension
+    windows: int = 0
+    rank: int = 0  # of the next frame
+    funnel_fits: int = 0
+    burn_in: int = 0  # gradients of each chain before this window
+    verdict: Verdict = Verdict()
+
+    @property
+    def chains(self) -> Chains:
+        return joined([team.chains for team in self.teams])
+
+    @property
+    def later(self) -> Sums:
+        return joined([team.sums for team in self.teams])
+
+    @property
+    def sums(self) -> Sums:
+        return self.earlier.plus(self.later)
+
+    @property
+    def gradients(self) -> int:
+        """Of each chain."""
+        return int(np.mean([team.gradients for team in self.teams]))
+
+    @property
+    def draws(self) -> Draws:
+        return jax.tree.map(lambda rows: rows[: self.position // self.stride], self.pool)
+
+    def lengthened(self, length: int, slots: int) -> "Run":
+        """With room in a pool of at most so many slots, which is thinned if need be."""
+        thinning = -(-length // (self.stride * slots))
+
+        def regrown(rows: np.ndarray) -> np.ndarray:
+            room = np.zeros((length // (self.stride * thinning), *rows.shape[1:]), rows.dtype)
+            room[: len(rows) // thinning] = rows[thinning - 1 :: thinning]
+            return room
+
+        return self._replace(pool=jax.tree.map(regrown, self.draws), stride=self.stride * thinning, length=length)
+
+    def halved(self) -> "Run":
+        """With all transitions so far counted as the earlier ones."""
+        teams = tuple(team._replace(sums=jax.tree.map(np.zeros_like, team.sums)) for team in self.teams)
+        return self._replace(teams=teams, earlier=self.sums)
+
+
+def by_chain(draws: Draws, limit: int) -> Draws:
+    """About `limit` evenly spaced draws at most, as rows grouped by chain."""
+    stride = -(-draws.values.size // limit)
+    pick = lambda rows: rows[len(rows) - 1 :: -stride].swapaxes(0, 1).reshape(-1, *rows.shape[2:])
+    return jax.tree.map(pick, draws)

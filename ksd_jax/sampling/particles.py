@@ -1,0 +1,117 @@
+"""From the chains' draws to the result: select particles, polish them, and keep whichever the evidence favours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ksd_jax.runs.driver import OutOfTime
+from ksd_jax.runs.result import Result, Status
+from ksd_jax.sampling import evidence, objective, polish
+from ksd_jax.sampling.chains import refit
+from ksd_jax.sampling.chains.ensemble import Draws
+from ksd_jax.sampling.chains.funnel import Funnel
+from ksd_jax.sampling.chains.metric import Metric, capacity
+from ksd_jax.sampling.chains.run import Run, by_chain
+from ksd_jax.sampling.density import Refusal
+from ksd_jax.sampling.problem import Posed
+from ksd_jax.sampling.search import symmetry
+from ksd_jax.sampling.select import select
+from ksd_jax.sampling.settings import SETTINGS
+from ksd_jax.sampling.verify import prefers_polished
+
+_MOST_CROWDED = 0.003  # the share of draws at the last digits before a bound, beyond which mass is cut off
+_COARSEST_ROUNDING = 0.5  # in standard deviations, which it inflates by 1%
+
+
+def _check_resolution(problem: Posed, pool: Draws, centres: np.ndarray, sds: np.ndarray) -> None:
+    """Refuse a target that the particles' dtype, or float64 beside a bound, cannot hold."""
+    names, crowding = problem.density.names, problem.bounds.crowding(problem.bounds.constrain(pool.points))
+    for j in np.flatnonzero(crowding > _MOST_CROWDED)[:1]:
+        raise Refusal(
+            f"{names[j]} has mass closer to its bound than float64 can resolve. Write the model in the logarithm or "
+            "the logit of that parameter.",
+            pool.points,
+        )
+    for j in np.flatnonzero(~(np.spacing(np.abs(centres).astype(problem.dtype)) < _COARSEST_ROUNDING * sds))[:1]:
+        raise Refusal(
+            f"{problem.dtype} cannot resolve {names[j]}, which is {centres[j]:.9g} with standard deviation "
+            f"{sds[j]:.3g}. Subtract the offset in the model, or pass a float64 start after "
+            'jax.config.update("jax_enable_x64", True).',
+            pool.points,
+        )
+
+
+def _one_geometry(run: Run) -> tuple[Metric, Funnel]:
+    """The chains' own geometry or, for several modes, one frame around them all."""
+    metric, funnel = run.setting.geometry
+    if funnel is not None:
+        return metric, funnel
+    some, dim = by_chain(run.draws, SETTINGS.fit_rows), run.pool.points.shape[-1]
+    frame = refit.fit_frame(some.points, some.scores, min(capacity(dim), SETTINGS.least_rank))
+    return Metric.of([frame], np.zeros(1)), Funnel.identity(dim)
+
+
+def _polished(problem: Posed, run: Run, descent: polish.Descent, start: polish.State) -> tuple[polish.State, bool]:
+    """Descend for a share of the chains' work. Also return whether the time ran out."""
+    (size, dim), work = start.z.shape, problem.density.gradient_work
+    terms = size * (dim <= SETTINGS.radial_limit) + 2 * SETTINGS.polish_harmonics * dim
+    step_work = 4 * SETTINGS.batch_work + size * (2 * work + SETTINGS.polish_work * terms)
+    # Selection does less for each coordinate as the dimension grows, so more is left to the polish.
+    cheap = SETTINGS.cheap_work / 3 * np.clip(dim / 32, 1, 10) / step_work
+    steps = int(
+        np.clip(
+            SETTINGS.polish_share * run.gradients * len(run.chains.values) * work / step_work + cheap,
+            *SETTINGS.polish_steps,
+        )
+    )
+    if run.sums.walls.any() or size < SETTINGS.fewest_polished:  # at a wall the Stein identity fails
+        steps = 0
+
+    def finished(state: polish.State) -> bool:
+        (span, share), losses = SETTINGS.polish_plateau, state.losses
+        flat = len(losses) > span and losses[-1] > share * losses[-1 - span]
+        low = len(losses) > cheap + 1 and losses[-1] * SETTINGS.polish_gain < losses[0]
+        return bool(state.stalled or len(losses) > steps or flat or low)
+
+    advance, count = lambda state, _: descent.step(state), lambda state: len(state.losses)
+    try:
+        return problem.driver.run("polish", advance, start, finished=finished, count=count, total=1 + steps), False
+    except OutOfTime as late:
+        return late.state, True
+
+
+def finish(problem: Posed, run: Run, symmetries: np.ndarray, partials: Callable[..., Any]) -> Result:
+    """The result of a run whose last window is adequate. `partials` is from `polish.compile_ahead`."""
+    units, verdict, dim = run.setting.observable_units, run.verdict, run.pool.points.shape[-1]
+    pool = jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), run.draws)
+    moments = evidence.moments(run.sums, run.setting.geometry, run.draws, verdict.smooth)
+    _check_resolution(
+        problem, pool, (units.centre + units.scale * moments.means)[:dim], (units.scale * moments.sds)[:dim]
+    )
+    metric, funnel = _one_geometry(run)
+    whitened = lambda rows: metric.frame(0).whiten(funnel.release(*(field[rows] for field in pool[:3]))[0])
+    chosen = select(pool, moments, lambda: whitened(slice(None)), problem.num_particles, problem.stream(3))
+
+    loss = objective.scaled(problem.model, metric, funnel, units, moments, pool)
+    start = polish.State.at(whitened(chosen), pool.points[chosen], pool.observed[chosen])
+    state, late = _polished(problem, run, polish.Descent(partials, loss, problem.density, funnel), start)
+    polished = len(state.losses) > 1 and prefers_polished(
+        state.observed, start.observed, run.draws.observed, moments, dim, problem.stream(5)
+    )
+    points, losses = (state.points, state.losses) if polished else (start.points, state.losses[:1])
+    if len(symmetries):
+        points = symmetry.spread(points, symmetries, problem.stream(4))
+    return problem.result(
+        points,
+        Status.CONVERGED if verdict.accepted and not late else Status.TIME_LIMIT,
+        losses,
+        polished=polished,
+        modes=run.setting.geometry.metric.num_modes,
+        symmetries=len(symmetries),
+        chains=len(run.chains.values),
+        hyperparameters=len(funnel.indices),
+        effective_draws=round(verdict.effective_draws),
+        leapfrog_steps=run.gradients,
+    )

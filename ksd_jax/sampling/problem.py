@@ -1,0 +1,31 @@
+"""One call of `sample`, as its stages see it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ksd_jax.runs.driver import Driver
+from ksd_jax.runs.result import Result, Status
+from ksd_jax.sampling.chains.ensemble import Model
+from ksd_jax.sampling.density import Density
+from ksd_jax.target.bounds import Bounds
+
+
+class Posed(NamedTuple):
+    model: Model
+    density: Density
+    bounds: Bounds
+    dtype: np.dtype
+    num_particles: int
+    driver: Driver
+    stream: Callable[..., np.random.Generator]  # a generator for each use, so that a resumed run repeats it
+
+    def result(self, points: np.ndarray, status: Status, history: Any = (), **diagnostics: Any) -> Result:
+        """Free points in the user's coordinates, structure and dtype. With no history, the KSD is infinite."""
+        points = self.bounds.inside(self.bounds.constrain(points).astype(self.dtype))
+        history = np.asarray(history, self.dtype)
+        ksd = np.sqrt(np.maximum(history[-1], 0)) if len(history) else self.dtype.type(np.inf)
+        result = Result(self.density.target.layout.unflatten(points), ksd, status, history)
+        return jax.device_put(result).replace(diagnostics=diagnostics)
