@@ -61,7 +61,7 @@ def funnel(dim, depth):
 
 
 def hierarchy(observed, errors):
-    """A centred normal hierarchy: the log of a half-normal scale, a mean of prior sd 5, and one effect for each group."""
+    """A centred normal hierarchy: the log of a half-normal scale, a mean of prior sd 5, and the groups' effects."""
 
     def log_density(x):
         prior = (1 - len(observed)) * x[0] - jnp.exp(2 * x[0]) / 2 - x[1] ** 2 / 50

@@ -13,6 +13,8 @@ from scipy import signal
 
 import ksd_jax as kj
 
+LEVELS = np.array([0.05, 0.25, 0.75, 0.95])
+
 
 def rejections(draw, trials, score=np.negative, **options):
     """The share of p-values at or below 0.05."""
@@ -59,7 +61,7 @@ def mcmc(trials=10):
     print(f"{'':<20}{'thin to 100 / every 20th':<28}reweight / equal weights")
     for name, (log_density, draw, start) in cases.items():
         truth = draw(np.random.default_rng(0), 1_000_000)
-        reference = truth.mean(axis=0), truth.std(axis=0), np.quantile(truth, targets.LEVELS, axis=0)
+        reference = truth.mean(axis=0), truth.std(axis=0), np.quantile(truth, LEVELS, axis=0)
         run, errors = jax.jit(lambda key, f=log_density, x=start: nuts(f, x, key, 2000)), []
         for trial in range(trials):
             x = np.asarray(run(jax.random.key(trial)))
@@ -73,7 +75,7 @@ def mcmc(trials=10):
 def squared_errors(x, weights, mean, sd, cuts):
     centre = np.average(x, 0, weights)
     spread = np.average((x - centre) ** 2, 0, weights) ** 0.5
-    below = np.average(x[:, None] < cuts, 0, weights) - targets.LEVELS[:, None]
+    below = np.average(x[:, None] < cuts, 0, weights) - LEVELS[:, None]
     return [np.mean(gap**2) for gap in ((centre - mean) / sd, spread / sd - 1, below)]
 
 

@@ -15,6 +15,7 @@ from ksd_jax.sampling.chains.sums import PAIRS, Sums
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target.controls import coefficients, polynomial_controls
+from ksd_jax.target.whitening import thinned
 
 _TINY = 1e-300
 
@@ -114,9 +115,9 @@ def _fully_controlled(geometry: Geometry, draws: Draws) -> np.ndarray:
     frame, (y, _, scores) = geometry.metric.frame(0), geometry.funnel.release(*rows[:3])  # type: ignore[union-attr]
     controls = polynomial_controls(frame.whiten(y), frame.whiten_scores(scores), SETTINGS.higher_controls)
     powers = np.hstack([rows[4], rows[4] ** 2], dtype=np.float64)
-    some = controls[:: 1 + len(controls) // 4096]
+    some = thinned(controls, 4096)
     some = some - some.mean(axis=0)
-    gains = coefficients((powers[:: 1 + len(controls) // 4096].T @ some)[None], (some.T @ some)[None])[0]
+    gains = coefficients((thinned(powers, 4096).T @ some)[None], (some.T @ some)[None])[0]
     by_chain = lambda columns: columns.reshape(*draws.values.shape, -1).mean(axis=0)
     return (by_chain(powers) - by_chain(controls) @ gains.T).reshape(draws.values.shape[1], 2, -1)
 

@@ -28,7 +28,7 @@ from ksd_jax.sampling.chains.sums import Units
 from ksd_jax.sampling.evidence import Moments
 from ksd_jax.sampling.select import matched
 from ksd_jax.sampling.settings import SETTINGS
-from ksd_jax.target.whitening import Frame
+from ksd_jax.target.whitening import Frame, thinned
 
 _LEVELS = np.array([0.02, 0.08, 0.25, 0.5, 0.75, 0.92, 0.98])  # of the log-density's law
 
@@ -133,13 +133,14 @@ def _steps(values: Any, cuts: Any) -> Any:
 def scaled(model: Model, metric: Metric, funnel: Funnel, units: Units, moments: Moments, pool: Draws) -> Objective:
     """Scale each term of the loss by the draws, so that independent ones would give about 1 / N."""
     frame, dim = metric.frame(0), pool.points.shape[1]
-    some = jax.tree.map(lambda rows: rows[:: 1 + len(rows) // 256], pool)
+    some = jax.tree.map(lambda rows: thinned(rows, 384), pool)
     y, _, scores = funnel.release(*some[:3])
     widths = Units.of(y).scale / frame.sds
     slopes = np.sqrt(np.mean((frame.precondition(scores) / frame.sds * widths) ** 2, axis=0)).clip(1)
     weights = SETTINGS.anchor_weight * matched(moments, dim)
     weights[dim:] *= SETTINGS.quantity_gain * min(1, dim / (len(weights) - dim))  # very many repeat each other
-    weights[-1] = SETTINGS.anchor_weight * min(dim / SETTINGS.radial_limit, 2) ** 2  # a shell needs several dimensions
+    # A shell needs several dimensions. In very many, a small bias on each coordinate adds up in the log-density.
+    weights[-1] = SETTINGS.anchor_weight * min((dim / SETTINGS.radial_limit) ** 2, 4 + dim**0.5 / 3)
     values = pool.observed[:, -1].astype(np.float64)
     cuts = np.quantile(values, _LEVELS)
     return Objective(model, metric, widths, slopes, units, moments, weights, cuts, _steps(values, cuts).mean(axis=0))

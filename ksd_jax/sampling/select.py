@@ -11,6 +11,7 @@ from ksd_jax.sampling.chains.sums import Units
 from ksd_jax.sampling.evidence import Moments
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target import selection
+from ksd_jax.target.whitening import thinned
 
 
 def standardised(columns: np.ndarray) -> np.ndarray:
@@ -20,7 +21,7 @@ def standardised(columns: np.ndarray) -> np.ndarray:
 
 def random_cuts(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, columns) quantiles of each column, at random levels that are evenly spread over 2.3 sds each way."""
-    ordered = np.sort(rows[:: 1 + len(rows) // 1024].T, axis=1).T
+    ordered = np.sort(thinned(rows, 1024).T, axis=1).T
     levels = ndtr(4.6 * ((np.arange(count)[:, None] + rng.random(rows.shape[1])) / count - 0.5))
     return np.take_along_axis(ordered, (levels * len(ordered)).astype(int), axis=0)
 

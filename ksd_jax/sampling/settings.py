@@ -84,10 +84,10 @@ class Settings:
     fewest_fit_rows: int = 24  # a mode with fewer keeps its frame
     max_hyperparameters: int = 4  # of the funnel map; the weakest of more matter little
     funnel_candidates: int = 8  # coordinates that are probed, at 16 gradients each
-    funnel_reach: float = 0.7  # a scale of n coordinates shows sqrt(2 n), and one of those coordinates far less
+    funnel_reach: float = 0.25  # a scale of n coordinates shows sqrt(2 n), and one of those coordinates far less
     extrapolated_sds: float = 6.0  # of a hyperparameter: the map is fitted as far as the chains may go
     extrapolated_range: tuple[float, float] = 1.5, 4.5  # the same in log-precision; further, its errors take over
-    outgrown: float = 1.25  # times the spread of a hyperparameter that its map was fitted to, which calls for a new one
+    outgrown: float = 1.4  # times the depth in a funnel that its map was fitted to, which calls for a new one
     funnel_strength: float = 0.05  # the sum of the variances of the log-precisions that a hyperparameter sets
     least_exponent: float = 0.03  # for each sd; below it the terms of the regression are collinear
     basis_depth: float = 1.5  # in sds of a hyperparameter: where the basis is exact, since the neck forgives the least
@@ -96,7 +96,6 @@ class Settings:
     funnel_work: int = 2**18  # of fitting and judging one map, for each dimension
     funnel_share: float = 0.15  # of the chains' work, which those fits may take once they are no longer cheap
     shallow_funnel: float = 0.5  # the sd of a log-precision below which a neck stops no chain
-    provisional_length: int = 256  # of a window; a longer one had a map from draws enough
     failed_fits: int = 3  # what a fit counts as if no map helped, so that a model without a funnel stops trying
     funnel_handicap: float = 1.15  # what the map, and then its basis, must gain to be worth their cost
     harmless_coupling: float = 1.5  # a hyperparameter that needs two transitions for a draw is left as it is
@@ -119,6 +118,7 @@ class Settings:
     quadratic_controls: int = 12  # the dimension up to which every product of a coordinate and a score is a control
     higher_controls: int = 64  # the most controls among which there are any of higher degree: up to d = 4
     error_bound: float = 0.023  # on the rms error of the means and sds, with 256 particles: a third of theirs
+    precision_gradients: float = 2e6  # over all chains; a model that needs more has tails too heavy for its sds
     precision_risk: float = 0.01  # that the error exceeds that bound
     error_if_cheap: float = 0.008  # the standard error of 15,000 independent draws
     cheap_work: int = 2**28  # a tenth of a second
@@ -153,7 +153,7 @@ class Settings:
     polish_frequency: float = 0.8  # of the longest wave, in inverse sds: one period spans the bulk
     polish_harmonics: int = 6  # the shortest wave then places a 2.5% quantile to 0.06 sd
     polish_decay: float = 0.5  # of the waves' weights, so that short ones do not set the step size
-    linear_share: float = 1 / 8  # of N: an exact covariance in more dimensions narrows the law of every radius
+    linear_share: float = 1 / 4  # of N: an exact covariance in more dimensions narrows the law of every radius
     linear_weight: float = 0.5  # it counts each pair of coordinates twice
     radial_limit: int = 8  # in more dimensions a radial kernel sees little but each particle's own radius
     radial_weight: float = 4.0  # its features are then about as large as the additive ones

@@ -18,6 +18,11 @@ def namespace(array: Any) -> Any:
     return array.__array_namespace__()
 
 
+def thinned(rows: Any, limit: int) -> Any:
+    """At most `limit` evenly spaced rows. The stride is odd, so rows that cycle through the chains meet them all."""
+    return rows[:: -(-len(rows) // limit) | 1]
+
+
 class Frame(NamedTuple):
     """x = centre + scale * R z, where the symmetric R stretches each of k orthonormal directions."""
 
@@ -106,7 +111,7 @@ def robust_weights(frame: Frame, points: Any, scores: Any) -> Any:
     xp, weights = namespace(points), 1.0
     for rows in (points / frame.sds, scores * frame.conditional_sds):
         rows = xp.clip(rows, -1e15, 1e15)
-        squares = _squares(rows - xp.median(rows[:: 1 + len(rows) // 32], axis=0), 1) + 1e-30
+        squares = _squares(rows - xp.median(thinned(rows, 48), axis=0), 1) + 1e-30
         weights = xp.minimum(weights, 100 * xp.median(squares) / squares)
     return weights / xp.sum(weights)
 

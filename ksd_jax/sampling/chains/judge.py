@@ -4,20 +4,20 @@ import numpy as np
 
 from ksd_jax.sampling import evidence, refusals
 from ksd_jax.sampling.chains.run import Run, Verdict
-from ksd_jax.sampling.chains.sums import Units
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.settings import SETTINGS
 
 
 def _has_outgrown_its_map(run: Run) -> bool:
-    """Whether the chains now span more of a funnel than its map was fitted to, so that its neck may stop them."""
+    """Whether the chains now go deeper into a funnel than its map was fitted to, so that its neck may stop them."""
     funnel = run.setting.geometry.funnel
-    if funnel is None or not funnel.active or run.length > SETTINGS.provisional_length:
+    if funnel is None or not funnel.active or run.length > SETTINGS.early_length:
         return False
     hypers = funnel.indices
-    spreads = Units.of(run.draws.points[..., hypers].reshape(-1, len(hypers))).scale / funnel.units[hypers]
-    depths = spreads * np.abs(np.diagonal(funnel.exponents))[: len(hypers)]
-    return bool(np.any((spreads > SETTINGS.outgrown) & (depths > SETTINGS.shallow_funnel)))
+    rates = np.diagonal(funnel.exponents)[: len(hypers)]
+    inwards = np.sign(rates) * (run.draws.points[..., hypers] - funnel.origin[hypers]) / funnel.units[hypers]
+    reach = np.quantile(inwards, 0.84, axis=(0, 1))  # about 1 for the draws that the map was fitted to
+    return bool(np.any((reach > SETTINGS.outgrown) & (reach * np.abs(rates) > SETTINGS.shallow_funnel)))
 
 
 def _violation(run: Run, density: Density, mixing: evidence.Mixing) -> np.ndarray | None:
@@ -65,7 +65,8 @@ def judge(run: Run, density: Density, num_particles: int) -> Verdict:
     if settled := settled and not verdict.biased:
         required, wished = _imprecision(run, verdict.smooth, num_particles)
         # Precision, unlike mixing, is given up where it is out of reach, as for an sd that does not exist.
-        affordable, cheap = allowed / 4 / spent, SETTINGS.cheap_work / (1.2 * spent * density.gradient_work)
+        affordable = SETTINGS.precision_gradients * num_particles / SETTINGS.usual_particles / spent
+        cheap = SETTINGS.cheap_work / (1.2 * spent * density.gradient_work)
         shortfall = max(unmixed, min(required, affordable), min(wished, cheap))
         extend = shortfall < 2 or run.length * shortfall <= SETTINGS.longest_extension * run.first_length
         verdict = verdict._replace(shortfall=shortfall, adequate=unmixed <= 1, extend=extend, accepted=shortfall <= 1)

@@ -12,14 +12,14 @@ from ksd_jax.sampling.chains.metric import capacity
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target import whitening
-from ksd_jax.target.whitening import Frame
+from ksd_jax.target.whitening import Frame, thinned
 
 
 def fit_frame(points: Any, scores: Any, rank: int, has_walls: Any = False, curvature: Any = None) -> Frame:
     """A frame of at most this rank, from NumPy or JAX rows that are grouped by chain."""
     xp, (count, dim) = whitening.namespace(points), points.shape
     floor = xp.where(has_walls, *SETTINGS.variance_floors).astype(points.dtype)
-    rough = whitening.fit(points[:: 1 + count // 128], scores[:: 1 + count // 128], 0, floor=floor)
+    rough = whitening.fit(thinned(points, 128), thinned(scores, 128), 0, floor=floor)
     return whitening.fit(
         points,
         scores,
@@ -112,6 +112,9 @@ def with_funnel(
     funnels = islice(
         funnel_fit.candidates(density, hierarchy, points[training], scores[training], not old.rotated), allowance
     )
+    # A neck that few draws have entered holds the chains back more than their coupling shows.
+    depth = max(np.abs(np.diagonal(hierarchy.exponents)).max(), 1)
+    trials[0] = trials[0]._replace(coupling=trials[0].coupling * depth**2, cost=trials[0].cost * depth)
     # The first map to leave little of the coupling is good enough.
     enough = max(SETTINGS.harmless_coupling, trials[0].coupling ** SETTINGS.remaining_coupling)
     while min(trial.coupling for trial in trials) > enough and (funnel := next(funnels, None)):

@@ -10,7 +10,7 @@ from jax import Array
 from ksd_jax.sampling.chains.kernels import Chains, Proposal
 from ksd_jax.sampling.chains.metric import Metric
 from ksd_jax.target.controls import linear_controls
-from ksd_jax.target.whitening import namespace
+from ksd_jax.target.whitening import namespace, thinned
 
 # The products of y, y^2 and their two controls that a regression needs, beyond y^2 itself.
 PAIRS = ((1, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 2), (2, 3), (3, 3))
@@ -25,7 +25,7 @@ class Units(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray) -> "Units":
         """From quantiles, which exist whatever the tails."""
-        rows = np.sort(np.nan_to_num(rows[:: 1 + len(rows) // 256]), axis=0)
+        rows = np.sort(np.nan_to_num(thinned(rows, 384)), axis=0)
         low, middle, high = rows[(np.array([0.16, 0.5, 0.84]) * len(rows)).astype(int)]
         spread = np.where(high > low, high - low, rows[-1] - rows[0]) / 2
         return cls(middle, np.where(spread > 0, spread, 1))
