@@ -59,7 +59,7 @@ def _polished(problem: Posed, run: Run, descent: polish.Descent, start: polish.S
     terms = size * (dim <= SETTINGS.radial_limit) + 2 * SETTINGS.polish_harmonics * dim
     step_work = 4 * SETTINGS.batch_work + size * (2 * work + SETTINGS.polish_work * terms)
     # Selection does less for each coordinate as the dimension grows, so more is left to the polish.
-    cheap = SETTINGS.cheap_work / 3 * np.clip(dim / 32, 1, 10) / step_work
+    cheap = SETTINGS.cheap_work / 1.5 * np.clip(dim / 32, 1, 10) / step_work
     steps = int(
         np.clip(
             SETTINGS.polish_share * run.gradients * len(run.chains.values) * work / step_work + cheap,

@@ -41,7 +41,9 @@ class Settings:
     negligible_mass: float = 25.0  # in log-mass below the heaviest mode; a frame's estimate can err by half of that
     unseen_mass: float = 9.0  # the same for a mode that would get no particle
     max_modes: int = 64  # each needs chains to fit its frame
-    max_misses: int = 6  # climbs in a row that bring nothing, before the other scouts are ignored
+    valley_modes: int = 4  # to which a line is drawn from a scout or a peak; a farther mode has others in the way
+    climbs: tuple[int, int] = 100, 6  # the steps of one, and how many in a row may bring nothing
+    climbs_in_a_funnel: tuple[int, int] = 20, 2  # the same where no peak was reached: scouts there run down the neck
     miss_evaluations: int = 12  # for each scout, after which those climbs end too: a third of the scouts' own cost
     settled_slope: float = 0.3  # a whitened score below this puts a scout within 0.05 of its maximum's height
     distinct_height: float = 0.1  # twice that
@@ -121,7 +123,7 @@ class Settings:
     precision_gradients: float = 2e6  # over all chains; a model that needs more has tails too heavy for its sds
     precision_risk: float = 0.01  # that the error exceeds that bound
     error_if_cheap: float = 0.008  # the standard error of 15,000 independent draws
-    cheap_work: int = 2**28  # a tenth of a second
+    cheap_work: int = 2**27  # a twentieth of a second
     heaviest_kurtosis: float = 20.0  # a heavier tail is not given more draws for its sd, which may not exist
     stray_chain: float = 6.0  # robust sds above the other chains, at which one chain's mean square is capped
     wildest_kurtosis: float = 200.0  # of a derived quantity whose moments are still matched
@@ -141,7 +143,7 @@ class Settings:
     largest_link: int = 32  # of an exp or a logistic, as of a few scales; a long one repeats its argument
     selection_floats: int = 2**22  # of the features beyond the moments
     selection_products: int = 128  # pairs of coordinates
-    polish_steps: tuple[int, int] = 8, 100  # the fewest and the most
+    polish_steps: tuple[int, int] = 6, 100  # the fewest and the most
     fewest_polished: int = 9  # fewer particles cannot satisfy the waves of even one coordinate
     polish_share: float = 0.1  # of the chains' work
     polish_gain: float = 25.0  # a fall of the loss that leaves a fifth of the error, and is enough unless cheap

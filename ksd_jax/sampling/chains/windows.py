@@ -152,7 +152,7 @@ class Runner:
         if funnel is not None and not has_walls:
             work = run.gradients * self.num_chains * self.density.gradient_work
             allowance = int(
-                (2 * SETTINGS.cheap_work + SETTINGS.funnel_share * work) / (SETTINGS.funnel_work * self.dim)
+                (4 * SETTINGS.cheap_work + SETTINGS.funnel_share * work) / (SETTINGS.funnel_work * self.dim)
             )
             funnel, frame, fits = refit.with_funnel(
                 self.density, funnel, frames[0], draws, run.rank, allowance - run.funnel_fits

@@ -70,7 +70,7 @@ def _admitted(density: Density, modes: list[Mode], found: Mode, trusted: bool = 
     plausible = (found.converged or trusted) and found.log_mass >= top - SETTINGS.negligible_mass
     if not (plausible or heavier) or refusals.degeneracy(found.frame).max() >= 1:
         return modes
-    nearest = np.argsort([mode.distance(found.peak) for mode in modes])[:4]
+    nearest = np.argsort([mode.distance(found.peak) for mode in modes])[: SETTINGS.valley_modes]
     for k in nearest:
         apart = scouts.beyond_a_valley(density, found.peak[None], np.array([found.height]), modes[k])[0]
         if not apart or (k == nearest[0] and scouts.connected(density, modes[k], found)):
@@ -99,14 +99,15 @@ def _apart(density: Density, strays: Scouts, modes: list[Mode]) -> Scouts:
 def _follow(density: Density, modes: list[Mode], base: Mode, strays: Scouts) -> list[Mode]:
     """Climb from the highest scouts that no mode explains, until several in a row bring nothing new."""
     misses, last_find, allowance = 0, density.evaluations, SETTINGS.miss_evaluations * scouts.count(density)
+    max_steps, max_misses = SETTINGS.climbs if base.converged else SETTINGS.climbs_in_a_funnel
     while len(strays.values) and len(heavy(modes)) <= SETTINGS.max_modes:
         highest = np.argmax(strays.values)
         # A scout that has settled far below the modes is not worth a climb.
         if strays.slopes[highest] > SETTINGS.settled_slope or strays.values[highest] > scouts.floor(heavy(modes)):
-            found = climb(density, base.frame._replace(centre=strays.points[highest]), known=modes)
+            found = climb(density, base.frame._replace(centre=strays.points[highest]), max_steps, modes)
             before, modes = modes, _admitted(density, modes, found)
             misses, last_find = (misses + 1, last_find) if modes is before else (0, density.evaluations)
-            if misses >= SETTINGS.max_misses or density.evaluations > last_find + allowance:
+            if misses >= max_misses or density.evaluations > last_find + allowance:
                 break
             strays = _apart(density, strays.keep(np.arange(len(strays.values)) != highest), [found])
         else:

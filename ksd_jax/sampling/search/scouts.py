@@ -95,7 +95,7 @@ def walk(density: Density, scouts: Scouts, frame: Frame, modes: Sequence[Mode]) 
         if step in SETTINGS.scout_culls and len(away) > SETTINGS.few_scouts:
             away &= scouts.values >= min(np.median(scouts.values), floor(modes))
         if step in SETTINGS.scout_culls:  # a frame can be too poor to show that a scout is as good as home
-            for mode in modes[: SETTINGS.max_misses]:
+            for mode in modes[: SETTINGS.valley_modes]:
                 high = away & (scouts.values > mode.height - dim / 2)
                 away[high] = beyond_a_valley(density, scouts.points[high], scouts.values[high], mode)
         if len((scouts := scouts.keep(away)).values) == 0:
