@@ -24,13 +24,18 @@ def answers():
     """No size here is a multiple of four."""
     points, ring = cloud(37, 2), kj.systems.McKeanVlasov(interaction=kj.Fourier({1: 1.0}), beta=2.0)
     runs = kj.fluctuation.estimate(ring, [0.0, 0.2], key=jax.random.key(0), num_particles=10, num_runs=35)
+    chains = kj.chain_algorithm(lopsided)
     results = {
+        "chains": chains.step(jax.random.key(0), chains.init(points))[0].particles,
         "descend": kj.descend(lopsided, points, max_steps=5).particles,
         "svgd": kj.svgd(lopsided, points, max_steps=5).particles,
         "three points": kj.ksd(lopsided, points[:3], kernel=lambda x, y: jnp.exp(x @ y)),
         "fit": kj.goodness_of_fit(lopsided, cloud(1201, 2), key=jax.random.key(0)).statistics,
         "estimate": runs.interacting_runs,
     }
+    # Rounding steers a whole run of `sample`, so its answers agree only as far as they are accurate.
+    spread = np.std(np.asarray(kj.sample(lambda x: -(x**2) / 18, 0.0, key=jax.random.key(0)).particles))
+    results["sample"] = np.round(spread, 1)
     return {name: np.asarray(value).tolist() for name, value in results.items()}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -86,11 +87,43 @@ def test_ctrl_c_keeps_the_work_done(fail_at):
     partial = RUNS["descend"]()
     assert partial.status == kj.Status.INTERRUPTED
     np.testing.assert_array_equal(partial.particles, whole.trajectory[5])
-    fail_at(3, KeyboardInterrupt)
+    fail_at(8, KeyboardInterrupt)
     with pytest.raises(kj.Interrupted) as caught:
         RUNS["sample"]()
-    assert caught.value.result.particles.shape == (256, 2)
+    assert caught.value.result.particles.shape == (RUNS["sample"]().diagnostics["chains"], 2)
     assert caught.value.result.particles.std() > 0.1
+
+
+def test_a_time_limit_gives_a_sound_sample_or_an_error_and_its_checkpoint_resumes(fail_at, monkeypatch, tmp_path):
+    """Each saved chunk counts as one second."""
+    chunks = fail_at(None)
+    expected, total, now = RUNS["sample"](), next(chunks), [0]
+    monkeypatch.setattr(driver.tqdm, "update", lambda *_: now.append(now.pop() + 1))
+    monkeypatch.setattr(driver.Driver, "_clock", lambda _: now[0])
+    for limit, cause in [(0.5, "during the search"), (25, r"of the draws needed, slowest: ")]:
+        now[0] = 0
+        with pytest.raises(kj.SamplingError, match=f"max_seconds={limit} .*{cause}"):
+            RUNS["sample"](max_seconds=limit, checkpoint=tmp_path / "run.npz")
+    assert_identical(RUNS["sample"](checkpoint=tmp_path / "run.npz"), expected)
+    now[0] = 0
+    early = RUNS["sample"](max_seconds=total - 3)
+    assert early.status == kj.Status.TIME_LIMIT
+    assert np.all(np.abs(early.particles.mean(0) - expected.particles.mean(0)) < expected.particles.std(0) / 16)
+
+
+def test_the_bar_of_each_stage_says_how_far_it_is(monkeypatch):
+    shown = []
+    monkeypatch.setattr(driver.tqdm, "set_postfix_str", lambda bar, text, **_: shown.append(f"{bar.desc}: {text}"))
+    RUNS["sample"]()
+    for stage in ["search: 1 mode", r"chains: \d+% of the draws needed, slowest: (x\[.\]|the log-density)", "polish"]:
+        assert any(re.match(stage, text) for text in shown)
+
+
+def test_a_checkpoint_of_the_first_release_s_sampler_is_refused_and_left_untouched(tmp_path):
+    (path := tmp_path / "run.npz").write_bytes(content := (DATA / "sample_checkpoint_v1.npz").read_bytes())
+    with pytest.raises(ValueError, match=r"version of .*ksd_jax.*left untouched"):
+        kj.sample(standard_normal, 0.0, key=KEY, checkpoint=path)
+    assert path.read_bytes() == content
 
 
 ENDLESS = """

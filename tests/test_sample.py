@@ -10,6 +10,7 @@ from oracles import approx, cloud, standard_normal
 
 import ksd_jax as kj
 from ksd_jax.core.inputs import as_point
+from ksd_jax.sampling import sampler
 from ksd_jax.target.bounds import Bounds
 
 KEY = jax.random.key(0)
@@ -61,14 +62,13 @@ def test_new_data_compiles_nothing_and_either_kind_of_key_repeats_a_run(compilat
 
 
 HARD = {
-    "more dimensions than particles": targets.gaussian(300),
     "too many dimensions for a dense frame": targets.mapped(
         targets.gaussian(600), np.diag(np.geomspace(0.1, 10, 600)), 0
     ),
     "skewed": targets.skewed(20, 2.0),
     "curved": targets.curved(2, 1.0),
-    "funnel": targets.funnel(5, 1.5),
-    "heavy-tailed": targets.heavy_tailed(3, 5.0),
+    "a deep funnel": targets.funnel(20, 3.0),
+    "a centred hierarchy": targets.hierarchy(1 + cloud(18, 1)[:, 0], np.linspace(0.7, 1.5, 18)),
     "kinked": targets.kinked(3),
     "modes from the saddle": targets.mixture([1, 1], [[-1, -1], [1, 1]], [0.3, 0.3], [0, 0]),
     "a narrow mode from a wide one": targets.mixture([1, 3], [[0, 0], [9, -4]], [1, 0.15], [0, 0]),
@@ -132,12 +132,21 @@ def test_bounds_are_read_as_written_or_refused():
         kj.sample(lambda x: stats.beta.logpdf(x, 0.05, 0.05), 0.5, key=KEY, bounds=(0, 1))
 
 
-def test_an_undeclared_boundary_is_right_or_points_to_bounds():
-    half_normal = lambda x: jnp.where(jnp.all(x > 0), standard_normal(x), jnp.nan)
+def half_normal(x):
+    return jnp.where(jnp.all(x > 0), standard_normal(x), jnp.nan)
+
+
+def test_an_undeclared_boundary_is_respected():
     particles = kj.sample(half_normal, np.ones(2), key=KEY).particles
     assert_beats_independent_draws(particles, lambda rng, n: np.abs(rng.normal(size=(n, 2))))
+
+
+@pytest.mark.slow
+def test_an_undeclared_boundary_in_many_dimensions_is_right_or_points_to_bounds():
+    particles = kj.sample(half_normal, np.ones(30), key=KEY).particles
+    assert_beats_independent_draws(particles, lambda rng, n: np.abs(rng.normal(size=(n, 30))))
     with pytest.raises(kj.SamplingError, match="bounds="):
-        kj.sample(half_normal, np.ones(30), key=KEY)
+        kj.sample(half_normal, np.ones(300), key=KEY)
 
 
 def test_a_step_in_the_density_is_respected_though_the_score_cannot_see_it():
@@ -180,6 +189,16 @@ def test_a_score_from_outside_jax_is_enough():
     log_density.defvjp(lambda x: (standard_normal(x), outside(x)), lambda score, cotangent: (score * cotangent,))
     result = kj.sample(log_density, np.ones(2), key=KEY)
     assert result.diagnostics["polished"]
+    assert_beats_independent_draws(result.particles, targets.gaussian(2).draw)
+
+
+@pytest.mark.parametrize(("constant", "suffices"), [(0.0, True), (1e8, False)])
+def test_on_a_gpu_the_chains_use_float32_only_where_it_is_enough(constant, suffices, monkeypatch):
+    verdicts, original, offset = [], sampler.float32_suffices, np.array([constant])
+    monkeypatch.setattr(sampler, "float32_suffices", lambda *args: verdicts.append(original(*args)) or verdicts[-1])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    result = kj.sample(lambda x: standard_normal(x) + offset, np.ones(2), key=KEY)
+    assert (verdicts, result.diagnostics["chains"]) == ([suffices], 1024)
     assert_beats_independent_draws(result.particles, targets.gaussian(2).draw)
 
 
@@ -228,6 +247,7 @@ def test_a_target_that_cannot_be_sampled_is_refused_by_name(name):
         ({"num_particles": 0}, ValueError, "at least 1"),
         ({"num_particles": 2.5}, TypeError, "whole number"),
         ({"num_particles": 1e12}, MemoryError, "GiB"),
+        ({"max_seconds": 0}, ValueError, "max_seconds must be positive"),
         ({"bounds": (1, 0)}, ValueError, "lower < upper"),
         ({"bounds": (1, 2)}, ValueError, r"outside bounds: x\[0\]"),
         ({"bounds": ([0, 0], 1)}, ValueError, "match the position"),

@@ -59,10 +59,28 @@ def posterior(name):
     return Race(_sampler(log_density, np.zeros(dim)), {"NUTS": blackjax}, agree)
 
 
-@benchmark(cpu=[{"size": 256, "dim": 10}, {"size": 2560, "dim": 10}, {"size": 256, "dim": 100}])
+@benchmark(
+    cpu=[{"size": 256, "dim": 10}, {"size": 2560, "dim": 10}, {"size": 256, "dim": 100}, {"size": 256, "dim": 5000}]
+)
 def sample_skewed(size, dim):
     target = targets.skewed(dim, 2.0)
     return Race(_sampler(target.log_density, target.start, num_particles=size))
+
+
+@benchmark(cpu=[{"groups": 8, "x64": True}, {"groups": 200, "x64": True}])
+def sample_hierarchy(groups):
+    """A centred hierarchy whose groups barely differ, so that its funnel is deep."""
+    rng = np.random.default_rng(0)
+    target = targets.hierarchy(rng.normal(1, 1.05, groups), np.ones(groups))
+    return Race(_sampler(target.log_density, target.start))
+
+
+@benchmark(cpu=[{"chains": 64, "dim": 50}], gpu=[{"chains": 4096, "dim": 50}])
+def pure_chains(chains, dim):
+    """500 transitions of `chain_algorithm` in one `scan`."""
+    init, step = kj.chain_algorithm(targets.skewed(dim, 2.0).log_density)
+    run = jax.jit(lambda keys: jax.lax.scan(lambda s, k: step(k, s), init(jnp.zeros((chains, dim))), keys)[0].mean)
+    return Race(lambda: run(jax.random.split(jax.random.key(0), 500)))
 
 
 @benchmark(cpu=[{"rows": 10_000}], gpu=[{"rows": 200_000}])

@@ -99,7 +99,7 @@ class Driver:
         if header["problem"] != self._header["problem"]:
             raise ValueError(
                 f"{checkpoint} is the checkpoint of another problem: the function, its data, the start, the key, "
-                "an option or the version of JAX differs. It was left untouched: use another path."
+                "an option or the version of JAX or ksd_jax differs. It was left untouched: use another path."
             )
 
     def _clock(self) -> float:

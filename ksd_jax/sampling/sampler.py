@@ -35,7 +35,7 @@ def _search(problem: Posed, starts: np.ndarray) -> Search:
         finished=lambda search: search.finished,
         count=lambda search: int(search.rounds),
         unit="round",
-        describe=lambda search: f"{len(modes.heavy(search.modes))} modes, {len(search.maxima)} other maxima",
+        describe=lambda search: f"{len(modes.heavy(search.modes))} mode(s), {len(search.maxima)} other maxima",
     )
 
 

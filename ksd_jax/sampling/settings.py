@@ -79,7 +79,7 @@ class Settings:
     least_stretch: float = 0.25  # in log; a direction stretched less saves fewer steps than it costs
     saturation: float = 0.45  # the share of directions that matter, above which the rank doubles
     ample_draws: int = 30  # for each dimension: with so many, noise stretches no direction and none is held out
-    telling_draws: float = 0.5  # for each dimension: with fewer, the steep directions come from the Hessian
+    telling_draws: float = 2.0  # for each dimension: with fewer, the steep directions come from the Hessian
     curvature_draws: int = 3  # over which that is averaged
     variance_floors: tuple[float, float] = 0.25, 1e-6  # of var(x) var(s), with walls and without
     fit_rows: int = 768  # more would improve a frame by a few percent

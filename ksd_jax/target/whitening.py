@@ -145,9 +145,13 @@ def _axes(x: Any, s: Any, rank: int, floor: Any, sharpen: Callable[[Any], Any] |
     """The (rank, d) principal axes of the geometric mean of Cov(x) and Cov(s)^-1, within their leading spans."""
     xp, span = namespace(x), None
     if rank < x.shape[1]:
-        span = xp.linalg.qr(
-            xp.concatenate([_leading_span(x, rank // 2), _leading_span(s, rank - rank // 2, sharpen)], axis=1)
-        )[0]
+        steep = _leading_span(s, rank - rank // 2, sharpen)
+        if sharpen is None or rank < 4:
+            wide = _leading_span(x, rank // 2)
+        else:  # the Hessian times a wide direction is mostly that direction's own noise, which can then cancel
+            wide = _leading_span(x, rank // 2 - rank // 4)
+            wide = xp.concatenate([wide, sharpen(wide[:, -(rank // 4) :])], axis=1)
+        span = xp.linalg.qr(xp.concatenate([wide, steep], axis=1))[0]
         x, s = x @ span, s @ span
     spread = x.T @ x
     ridge = xp.maximum(_RIDGE, 10 * xp.finfo(x.dtype).eps) * xp.trace(spread) + xp.finfo(x.dtype).tiny
