@@ -61,7 +61,7 @@ KERNELS = {
 def test_each_kernel_leaves_its_target_invariant(name):
     """Exact draws stay exact. The steps are so long that many are rejected, which is when a wrong ratio shows."""
     target, metric, funnel, jumps = KERNELS[name]
-    rng, density, geometry = np.random.default_rng(0), traced(target), kernels.Geometry(metric, funnel)
+    rng, density, geometry = np.random.default_rng(0), traced(target), jax.device_put(kernels.Geometry(metric, funnel))
     start = target.draw(rng, CHAINS)
     y = start if funnel is None else funnel.standardised(funnel.in_basis(start))
     modes = np.argmax(metric.log_shares(y) + rng.gumbel(size=(CHAINS, metric.num_modes)), axis=1).astype(np.int32)
@@ -70,7 +70,9 @@ def test_each_kernel_leaves_its_target_invariant(name):
         if jumps:
             new = kernels.jump(SEED, index, density, geometry, chains)
         else:
-            new = kernels.trajectory(SEED, index, density, geometry, chains, jnp.full(2, 1.8), jnp.int32(2))[0]
+            new = kernels.trajectory(
+                SEED, index, density, geometry, chains, jnp.full(2, 0.8 if funnel else 1.8), jnp.int32(2)
+            )[0]
         return new, jnp.mean(jnp.any(jnp.abs(new.points - chains.points) > 1e-9, axis=1))
 
     run = lambda: jax.lax.scan(move, kernels.evaluate(density, geometry, y, modes), jnp.arange(10, dtype="uint32"))

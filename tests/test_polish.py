@@ -79,7 +79,7 @@ def test_with_more_skewed_coordinates_than_particles_the_polish_fixes_every_marg
 
 @pytest.mark.parametrize("dim", [20, 100])
 def test_the_particles_do_not_crowd_onto_a_shell(dim):
-    """The bounds are two standard errors of 256 independent draws. Nothing was fitted to the radius of half the axes."""
+    """The bounds are two standard errors of 256 independent draws. The second radius is not fitted to."""
     x = np.asarray(kj.sample(standard_normal, np.zeros(dim), key=KEY).particles)
     for part in (dim, dim // 2):
         error = np.sqrt((2 + 12 / part) / 4 / 256)

@@ -76,7 +76,8 @@ def adapt(tuning: Tuning, metric: Metric, start: Chains, proposal: Proposal) -> 
     # A transition costs its steps and a little more, and one that ends at a wall is lost.
     steps = tuning.duration / jnp.max(step_sizes)
     cost = steps / (steps + SETTINGS.transition_cost) - jnp.log(jnp.mean(inside) + 1e-3)
-    change = jnp.clip(jnp.sum(weights * gains) / jnp.sum(weights) - cost, -2, 2)
+    # Far beyond the best length the gain is all noise. Clipped first, it leaves the cost to pull the length back.
+    change = jnp.clip(jnp.sum(weights * gains) / jnp.sum(weights), -3, 3) - jnp.minimum(cost, 3)
     duration = tuning.duration * jnp.exp(SETTINGS.duration_rate * rate * jnp.nan_to_num(change))
     duration = jnp.minimum(duration, SETTINGS.max_steps * jnp.max(step_sizes))
     return Tuning(step_sizes, duration, tuning.accuracy, tuning.age + 1, averages)

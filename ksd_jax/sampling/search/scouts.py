@@ -122,13 +122,13 @@ def connected(density: Density, mode: Mode, other: Mode) -> bool:
     distance, level = lengths(normal), min(mode.height, other.height) - SETTINGS.ridge_dip
     shares = np.array([0.04, 0.11, 0.23, 0.37, 0.5, 0.66, 0.81, 0.93])[:, None]
     aside = (
-        frame.place(0.01 * np.random.default_rng(0).standard_normal(len(gap))) - frame.centre
+        frame.place(0.5 * np.random.default_rng(0).standard_normal(len(gap))) - frame.centre
     )  # off any symmetry axis
     scouts = Scouts.at(density, mode.peak + shares * gap + aside)
-    for _ in range(SETTINGS.scout_steps):
+    for step in range(SETTINGS.scout_steps):
         if len((scouts := scouts.keep(scouts.values < level)).values) == 0:
             return True
-        if np.any(scouts.slopes < 0.05):  # one has settled in a pass
+        if step > 8 and np.any(scouts.slopes < 0.05):  # one has settled in a pass, and not just started level
             return False
         scouts = _step(density, scouts, frame, SETTINGS.scout_stride * distance, normal / distance)
     return not (mode.converged and other.converged)  # in a funnel, nothing settles
