@@ -144,6 +144,7 @@ def moments(sums: Sums, geometry: Geometry, draws: Draws, controlled: bool) -> M
     middle, high = np.sort(powers[:, 1], axis=0)[[len(powers) // 2, int(0.84 * len(powers))]]
     cap = middle + np.maximum(SETTINGS.stray_chain * (high - middle), 0.5 * np.abs(middle))
     first, second = powers[:, 0].mean(axis=0), np.minimum(powers[:, 1], cap).mean(axis=0)
+    second = np.maximum(second, (1 - SETTINGS.most_capped) * powers[:, 1].mean(axis=0))
     plain = np.maximum(means[1] - means[0] ** 2, 1e-20)
     variances = np.clip(second - first**2, plain / 4, 4 * plain)
     square_sds = np.sqrt(np.maximum(covariance[:, 1, 1] / plain**2, 0.1))

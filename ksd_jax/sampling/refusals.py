@@ -126,10 +126,13 @@ def check_tails(density: Density, chains: Chains) -> None:
     flattest = np.argsort(np.median(np.abs(chains.scores), axis=0) * units.scale)[:_MOST_AXES]
     axes = np.arange(dim) == flattest[:, None]
     directions = np.vstack([axes, -1.0 * axes, standard[np.argsort(-np.linalg.norm(standard, axis=1))[:8]]])
-    for distance in np.geomspace(12, _FAR, 12):
+    before = np.zeros(len(directions))
+    for distance in np.geomspace(_FAR / 1e11, _FAR, 12):
         falls = chains.values[best] - density(chains.points[best] + distance * directions * units.scale)[0]
-        if len(directions := directions[falls < 0.9 * np.log(_FAR)]) == 0:
+        slow = (falls < 0.9 * np.log(_FAR)) | (falls < before + 0.9 * np.log(10))
+        if not slow.any():
             return
+        directions, before = directions[slow], falls[slow]
     raise _flat(density, directions[0], chains.points)
 
 

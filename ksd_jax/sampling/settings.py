@@ -120,12 +120,13 @@ class Settings:
     quadratic_controls: int = 12  # the dimension up to which every product of a coordinate and a score is a control
     higher_controls: int = 64  # the most controls among which there are any of higher degree: up to d = 4
     error_bound: float = 0.023  # on the rms error of the means and sds, with 256 particles: a third of theirs
-    precision_gradients: float = 2e6  # over all chains; a model that needs more has tails too heavy for its sds
+    precision_gradients: float = 5e6  # over all chains; a model that needs more has tails too heavy for its sds
     precision_risk: float = 0.01  # that the error exceeds that bound
     error_if_cheap: float = 0.008  # the standard error of 15,000 independent draws
     cheap_work: int = 2**27  # a twentieth of a second
     heaviest_kurtosis: float = 20.0  # a heavier tail is not given more draws for its sd, which may not exist
     stray_chain: float = 6.0  # robust sds above the other chains, at which one chain's mean square is capped
+    most_capped: float = 0.25  # the share of a mean square that this may remove: more is a tail that is really there
     wildest_kurtosis: float = 200.0  # of a derived quantity whose moments are still matched
     rarest_mode: float = 1 / 512  # a rarer one would not get a particle
     false_alarms: float = 1e-3  # of each test on the chains and on the polish

@@ -32,7 +32,8 @@ def find_hierarchy(density: Density, points: np.ndarray, scores: np.ndarray, kno
     signs = np.random.default_rng(0).choice([-1.0, 1.0], bases.shape)
     # A second difference of the score is the gradient of the precision's trace, to which every scaled coordinate adds.
     behind, here, ahead = density(bases + np.multiply.outer([-1, 0, 1], signs * _NUDGE / slopes))[1]
-    reach = np.abs(np.median(behind - 2 * here + ahead, axis=0)) / (slopes * _NUDGE**2)
+    bends = (behind - 2 * here + ahead) / (slopes * _NUDGE**2)
+    reach = np.maximum(bends.min(axis=0), -bends.max(axis=0))  # a scale's has one sign at every draw
     candidates = [int(j) for j in np.argsort(-reach)[: SETTINGS.funnel_candidates] if reach[j] > SETTINGS.funnel_reach]
     shifts = lambda js: _SHIFT * marginal.scale * (np.arange(len(slopes)) == np.array(js)[:, None])
 

@@ -68,7 +68,8 @@ def judge(run: Run, density: Density, num_particles: int) -> Verdict:
         affordable = SETTINGS.precision_gradients * num_particles / SETTINGS.usual_particles / spent
         cheap = SETTINGS.cheap_work / (1.2 * spent * density.gradient_work)
         shortfall = max(unmixed, min(required, affordable), min(wished, cheap))
-        extend = shortfall < 2 or run.length * shortfall <= SETTINGS.longest_extension * run.first_length
+        # Near the end a new window would waste more, but a stuck chain can keep the end near for ever.
+        extend = run.length * shortfall <= SETTINGS.longest_extension * run.first_length * (4 if shortfall < 2 else 1)
         verdict = verdict._replace(shortfall=shortfall, adequate=unmixed <= 1, extend=extend, accepted=shortfall <= 1)
     if verdict.accepted or not stationary or (not settled and run.length > SETTINGS.early_length):
         refusals.check_tails(density, chains)
