@@ -44,6 +44,7 @@ def test_a_field_shows_the_chosen_path(ax, dim):
     np.testing.assert_allclose(drawn.T.ravel(), (expected if dim == 1 else expected[-1]).ravel(), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_gallery_draws_each_committed_figure(tmp_path, float32):
     root = Path(__file__).parents[1]
     gallery = runpy.run_path(str(root / "examples" / "gallery.py"))

@@ -192,6 +192,7 @@ def test_a_score_from_outside_jax_is_enough():
     assert_beats_independent_draws(result.particles, targets.gaussian(2).draw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("constant", "suffices"), [(0.0, True), (1e8, False)])
 def test_on_a_gpu_the_chains_use_float32_only_where_it_is_enough(constant, suffices, monkeypatch):
     verdicts, original, offset = [], sampler.float32_suffices, np.array([constant])

@@ -64,6 +64,7 @@ def test_loops_are_bounded_at_every_depth():
     assert np.isnan(bounded(lift(function, np.float64(0)), 10, np.float64(np.inf))[0])
 
 
+@pytest.mark.slow
 def test_an_adaptive_solver_that_never_returns_from_far_away_is_sampled():
     times, grid = np.linspace(0, 2, 6), np.linspace(-4, 4, 4001)
     fit = lambda path, log_rate: -jnp.sum((path - np.exp(-times)) ** 2, axis=-1) / 0.05 - log_rate**2 / 2
@@ -73,6 +74,7 @@ def test_an_adaptive_solver_that_never_returns_from_far_away_is_sampled():
     assert particles.mean() == approx(weights @ grid, abs=np.cov(grid, aweights=weights) ** 0.5 / 50)
 
 
+@pytest.mark.slow
 def test_a_density_that_raises_far_from_the_mass_is_sampled_and_one_that_raises_at_the_start_is_not():
     def check(x):
         if np.abs(x).max() > 8:
