@@ -118,6 +118,17 @@ def as_cloud(particles: PyTree, name: str = "particles") -> tuple[jax.Array, Lay
     return jax.device_put(flat), layout
 
 
+def as_cloud_like(cloud: PyTree, layout: Layout, dtype: Any, name: str) -> np.ndarray:
+    """On the host, the (N, d) array of points that must each be laid out like `initial_position`."""
+    points, given = as_cloud(cloud, name)
+    if given != layout:
+        raise ValueError(
+            f"{name} must hold points like initial_position, along a leading axis: {layout.structure} with "
+            f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
+        )
+    return np.asarray(points, dtype)
+
+
 def as_weights(weights: Any, points: jax.Array) -> jax.Array:
     """One weight for each point, summing to one. `None` means equal weights."""
     count = len(points)

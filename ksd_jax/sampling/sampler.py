@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ksd_jax.core import blas
-from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_key, as_point, check_positive
+from ksd_jax.core.inputs import as_cloud_like, as_count, as_key, as_point, check_positive
 from ksd_jax.core.pytree import PyTree, is_concrete
 from ksd_jax.runs.driver import Driver, Interrupted, OutOfTime, require_memory
 from ksd_jax.runs.result import Result, SamplingError, Status
@@ -59,18 +59,6 @@ def _run_chains(problem: Posed, runner: Runner, found: list[modes.Mode]) -> Run:
         describe=lambda run: _standing(problem, run),
         time_share=0.9,
     )
-
-
-def _further_starts(starts: PyTree, layout: Layout, box: Bounds) -> np.ndarray:
-    if starts is None:
-        return np.zeros((0, layout.size))
-    points, given = as_cloud(starts, "starts")
-    if given != layout:
-        raise ValueError(
-            f"starts must hold points like initial_position, along a leading axis: {layout.structure} with "
-            f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
-        )
-    return np.array([box.release(row, layout.names) for row in np.asarray(points, np.float64)])
 
 
 def _other_causes(problem: Posed, start: np.ndarray, symmetries: np.ndarray) -> str:
@@ -139,9 +127,8 @@ def sample(
     if max_seconds is not None and max_seconds != math.inf:
         check_positive(max_seconds, "max_seconds")
     box = Bounds.parse(bounds, layout)
-    starts = np.vstack(
-        [box.release(np.asarray(position, np.float64), layout.names), _further_starts(starts, layout, box)]
-    )
+    further = [] if starts is None else as_cloud_like(starts, layout, np.float64, "starts")
+    starts = np.array([box.release(row, layout.names) for row in (np.asarray(position, np.float64), *further)])
     seed = np.asarray(jax.random.key_data(as_key(key))).tolist()
     stream = lambda *use: np.random.default_rng([*seed, *use])
     model = unconstrained(log_density, layout, box, position.dtype)

@@ -22,6 +22,7 @@ class Settings:
 
     # The search.
     dense_search_limit: int = 128  # above it, Newton's d^3 would cost more than the chains
+    uneven_curvature: float = 2.5  # where it is paid all the same, up to d = 512; a random walk's shows 1.5
     climb_patience: int = 6  # steps without a gain in mass; Newton's method settles in fewer
     held_shares: tuple[float, ...] = 0.0, 0.4, 0.7  # of the way from the start to the free climb's scales
     held_reach: float = 2.0  # in conditional sds, a scale of n coordinates shows sqrt(2 n)
@@ -30,6 +31,7 @@ class Settings:
     careful_step: float = 4.0  # the longest multiple of Newton's step for a density that calls out of JAX
     scout_work: int = 2**20  # for one stride of all the scouts, which makes a round some 30 ms
     scouts: tuple[int, int] = 16, 1024  # the fewest and the most
+    scouts_among_modes: int = 96  # the fewest once a second mode has shown that there may be more
     scout_range: tuple[float, float] = 10.0, 300.0  # in sds on each coordinate; nearer modes are in the basins' reach
     careful_scout_range: tuple[float, float] = 3.0, 30.0  # for a density that calls out of JAX, and may hang
     scout_stride: float = 0.25  # of the distance to the mode: longer strides step over narrow modes
@@ -110,10 +112,7 @@ class Settings:
     least_windows: int = 2  # of burn-in, however good the first ones look
     early_length: int = 64  # the longest window that still counts as the start
     longest_extension: float = 30.0  # a window that needs more is cheap enough to spend on a better geometry
-    extension_growth: tuple[float, float] = (
-        1.2,
-        4.0,
-    )  # of an extension, since a short window knows its own precision poorly
+    extension_growth: tuple[float, float] = 1.2, 4.0  # a short window knows its own precision poorly
     draws_per_chain: float = 5.0  # effective; with fewer, the spread between chains understates their memory
     draws_per_particle: tuple[float, float] = 1.5, 3.0  # effective, of the slowest coordinate and of the median one
     worst_error: float = 0.035  # the standard error of any one mean, in sds, which is then within 0.1

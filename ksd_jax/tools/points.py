@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_key, as_point
+from ksd_jax.core.inputs import as_cloud_like, as_count, as_key, as_point
 from ksd_jax.core.pytree import Module, PyTree, select
 from ksd_jax.discrepancy.problem import read, whitened
 from ksd_jax.discrepancy.stein import SteinPairs, explain_non_finite
@@ -102,16 +102,6 @@ def _grow(search: _Search, key: Array, cloud: _Cloud, stop: Array) -> _Cloud:
     return lax.while_loop(lambda cloud: cloud.placed < stop, lambda cloud: search.add(key, cloud), cloud)
 
 
-def _like_position(cloud: PyTree, layout: Layout, dtype: np.dtype, name: str) -> np.ndarray:
-    points, given = as_cloud(cloud, name)
-    if given != layout:
-        raise ValueError(
-            f"{name} must hold points like initial_position, along a leading axis: {layout.structure} with "
-            f"{layout.shapes}. Its points are {given.structure} with {given.shapes}."
-        )
-    return np.asarray(points, dtype)
-
-
 def stein_points(
     log_density: LogDensity,
     initial_position: PyTree,
@@ -157,16 +147,14 @@ def stein_points(
     box = Bounds.parse(bounds, layout)
     old, kept, kept_scores = np.zeros((3, 0, dim), dtype)
     if existing is not None:
-        old = _like_position(existing, layout, dtype, "existing")
+        old = as_cloud_like(existing, layout, dtype, "existing")
         draws, kept_scores = read(log_density, layout.unflatten(old), False, bounds, "existing")
         kept = np.asarray(draws.points)
     if size < len(kept):
         raise ValueError(f"size counts the {len(kept)} existing points too, so it cannot be {size}.")
     if pilot is None:
         pilot = sample(log_density, initial_position, key=key, bounds=bounds, progress=progress).particles
-    draws, s = read(
-        log_density, layout.unflatten(_like_position(pilot, layout, dtype, "pilot")), False, bounds, "pilot"
-    )
+    draws, s = read(log_density, layout.unflatten(as_cloud_like(pilot, layout, dtype, "pilot")), False, bounds, "pilot")
     support.check_coverage(draws, s)
     x = np.asarray(draws.points)
     if (x == x[0]).all():

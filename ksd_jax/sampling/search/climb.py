@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ksd_jax.sampling import quasi_newton, refusals
+from ksd_jax.sampling.chains.metric import capacity
 from ksd_jax.sampling.density import Density
 from ksd_jax.sampling.settings import SETTINGS
 from ksd_jax.target.whitening import Frame
@@ -31,14 +32,12 @@ class Mode(NamedTuple):
         return lengths(self.frame._replace(centre=self.peak).whiten(points))
 
 
-def unit_frame(centre: np.ndarray) -> Frame:
-    """The identity: of full rank where Newton's method is affordable, and diagonal above that."""
+def unit_frame(centre: np.ndarray, dense: bool = False) -> Frame:
+    """The identity: of full rank on request and where Newton's method is cheap, and diagonal otherwise."""
     ones = np.ones_like(centre)
-    return (
-        Frame(centre, ones, np.eye(len(centre)), ones)
-        if len(centre) <= SETTINGS.dense_search_limit
-        else Frame.diagonal(centre, ones)
-    )
+    if dense or len(centre) <= SETTINGS.dense_search_limit:
+        return Frame(centre, ones, np.eye(len(centre)), ones)
+    return Frame.diagonal(centre, ones)
 
 
 def _power(matrices: np.ndarray, power: float, limits: tuple[float, float] = (1e-30, np.inf)) -> np.ndarray:
@@ -190,19 +189,31 @@ def _scales(density: Density, point: np.ndarray, sds: np.ndarray) -> np.ndarray:
     return found & strong
 
 
+def _unevenness(density: Density, mode: Mode) -> float:
+    """The mean square of the whitened curvatures over the square of their mean: 1 if the frame fits."""
+    z = np.random.default_rng(0).standard_normal((4, len(mode.peak)))
+    behind, ahead = mode.frame.whiten_scores(density(mode.frame.place(np.stack([-z, z]) / 10))[1])
+    return float(np.sum((behind - ahead) ** 2) * np.sum(z**2) / np.sum((behind - ahead) * z) ** 2)
+
+
 def first_climb(density: Density, start: np.ndarray, known: Sequence[Mode]) -> Mode:
     """`climb` from a user's start and, if that does not converge, again with the model's scales held.
 
     A free scale dives into its funnel, or explains all the data as noise. Chains do better from the wide side, so
     the scales stay as near to their start as the mass allows.
     """
-    free = climb(density, unit_frame(start), known=known)
-    if free.converged:
-        return free
-    held = _scales(density, start, np.ones_like(start)) | _scales(
-        density, free.frame.centre, free.frame.conditional_sds
-    )
-    frame = unit_frame(start)
+    frame = unit_frame(start, dense=bool(known) and len(known[0].frame.stretches) > 0)  # all modes share one rank
+    free = climb(density, frame, known=known)
+    held = np.zeros(len(start), bool)
+    if not free.converged:
+        held = _scales(density, start, np.ones_like(start))
+        held |= _scales(density, free.frame.centre, free.frame.conditional_sds)
+    may_be_dense = not (known or len(frame.stretches)) and capacity(len(start)) == len(start)
+    if may_be_dense and _unevenness(density, free) > SETTINGS.uneven_curvature:
+        # In a diagonal frame, scouts would reach no other mode.
+        dense = climb(density, unit_frame(free.peak, dense=True)._replace(scale=free.frame.scale))
+        if dense.converged:
+            return dense
     for share in SETTINGS.held_shares if held.any() and not held.all() else ():
         point = np.where(held, start + share * (free.frame.centre - start), frame.centre)
         if not np.isfinite(density(point)[0]):

@@ -161,7 +161,8 @@ def advance(density: Density, search: Search, rng: np.random.Generator) -> Searc
     ]
     if waiting:
         base, search = modes[waiting[0]], search._replace(scouted=waiting[0] + 1)
-        party = scouts.around(density, base.frame, search.starts[0], rng)
+        fewest = SETTINGS.scouts_among_modes * (len(heavy(modes)) > 1)
+        party = scouts.around(density, base.frame, search.starts[0], rng, fewest)
     elif search.scans_left > 0:
         base, search, spread = (
             top,

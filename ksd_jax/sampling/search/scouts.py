@@ -33,9 +33,9 @@ def count(density: Density) -> int:
     return int(np.clip(SETTINGS.scout_work // (density.cost + 100 * len(density.names)), *SETTINGS.scouts))
 
 
-def around(density: Density, frame: Frame, start: np.ndarray, rng: np.random.Generator) -> Scouts:
+def around(density: Density, frame: Frame, start: np.ndarray, rng: np.random.Generator, fewest: int = 0) -> Scouts:
     """Far points all around a mode, and some around the user's start."""
-    dim, size = len(start), count(density)
+    dim, size = len(start), max(count(density), fewest)
     near, far = SETTINGS.careful_scout_range if density.calls_out else SETTINGS.scout_range
     # Symmetries put modes along an axis, along the diagonal, or opposite the origin.
     axes = np.arange(dim) == rng.permutation(dim)[: size // 8, None]
