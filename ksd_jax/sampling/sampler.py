@@ -127,7 +127,7 @@ def sample(
     if max_seconds is not None and max_seconds != math.inf:
         check_positive(max_seconds, "max_seconds")
     box = Bounds.parse(bounds, layout)
-    further = [] if starts is None else as_cloud_like(starts, layout, np.float64, "starts")
+    further = () if starts is None else as_cloud_like(starts, layout, np.float64, "starts")
     starts = np.array([box.release(row, layout.names) for row in (np.asarray(position, np.float64), *further)])
     seed = np.asarray(jax.random.key_data(as_key(key))).tolist()
     stream = lambda *use: np.random.default_rng([*seed, *use])
