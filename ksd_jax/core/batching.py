@@ -34,6 +34,11 @@ class PaddedBlock(NamedTuple):
     values: PyTree
 
 
+def padded(rows: np.ndarray, size: int) -> np.ndarray:
+    """Extend an array to `size` rows, with copies of its last row."""
+    return rows if len(rows) == size else rows.take(np.arange(size), axis=0, mode="clip")
+
+
 def padded_blocks(arrays: PyTree, size: int) -> Iterator[PaddedBlock]:
     """Split a pytree of arrays along their common leading axis into blocks of exactly `size` rows."""
     leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, arrays))
@@ -41,8 +46,7 @@ def padded_blocks(arrays: PyTree, size: int) -> Iterator[PaddedBlock]:
     count = len(leaves[0])
     for start in range(0, count, size):
         rows, length = slice(start, start + size), min(size, count - start)
-        index = rows if length == size else np.minimum(np.arange(start, start + size), count - 1)
-        yield PaddedBlock(rows, length, jax.tree.unflatten(structure, [leaf[index] for leaf in leaves]))
+        yield PaddedBlock(rows, length, jax.tree.unflatten(structure, [padded(leaf[rows], size) for leaf in leaves]))
 
 
 def map_blocks(function: Callable[[PyTree], PyTree], arrays: PyTree, size: int) -> PyTree:

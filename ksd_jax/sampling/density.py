@@ -1,5 +1,6 @@
 """The sampler's view of the density: unconstrained, in float64, and safe to evaluate anywhere from the host."""
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from ksd_jax.core import budget, precision
+from ksd_jax.core.batching import padded
 from ksd_jax.core.compiling import ahead, side_by_side
 from ksd_jax.core.inputs import Layout
 from ksd_jax.core.interpreting import with_bounded_loops
-from ksd_jax.core.tracing import lift, scalar_valued
+from ksd_jax.core.tracing import lift, lift_pure, scalar_valued, with_gradient
 from ksd_jax.sampling import quantities
 from ksd_jax.sampling.chains.ensemble import Model
 from ksd_jax.sampling.settings import SETTINGS
@@ -49,8 +51,11 @@ def unconstrained(log_density: LogDensity, layout: Layout, bounds: Bounds, dtype
 
         with precision.float64():
             example = jax.ShapeDtypeStruct((layout.size,), np.float64)
-            plain = lift(function, example)
-            return Model(unconstrained_target(function, layout, bounds, example.dtype), lift(observe, example))
+            if bounds.are_free:  # One trace serves both purposes. Tracing an ODE solver takes longer than sampling.
+                target = Target(with_gradient(plain := lift_pure(function, "log_density", example)), layout)
+            else:
+                plain, target = lift(function, example), unconstrained_target(function, layout, bounds, example.dtype)
+            return Model(target, lift(observe, example))
 
     try:
         if widen or dtype == np.float64:
@@ -101,7 +106,7 @@ class Density:
             dim,
         )
         self._batch = self._shape[0] * size
-        self._loop_limit = np.int32(SETTINGS.least_loop_limit)
+        self._loop_limit, self._batch_seconds = np.int32(SETTINGS.least_loop_limit), np.inf
         self._compiled = ahead(
             _evaluate, target, np.zeros(self._shape), np.int32(0), self._loop_limit, quick=self.is_cheap
         )
@@ -120,11 +125,11 @@ class Density:
             limit *= 2
 
     def _rows(self, rows: np.ndarray, limit: np.int32) -> tuple[np.ndarray, np.ndarray]:
-        (count, dim), size = rows.shape, self._shape[1]
-        padded = np.zeros((self._batch, dim))
-        padded[:count], padded[count : count + size] = rows, rows[-1]
-        values, scores = self._compiled(self.target, padded.reshape(self._shape), np.int32(-(-count // size)), limit)
-        return np.asarray(values).ravel()[:count], np.asarray(scores).reshape(-1, dim)[:count]
+        (count, dim), started = rows.shape, time.perf_counter()
+        batches, used = padded(rows, self._batch).reshape(self._shape), -(-count // self._shape[1])
+        values, scores = map(np.asarray, self._compiled(self.target, batches, np.int32(used), limit))
+        self._batch_seconds = min(self._batch_seconds, (time.perf_counter() - started) / used)
+        return values.ravel()[:count], scores.reshape(-1, dim)[:count]
 
     def _guarded(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Evaluate the rows. If a callback raises, bisect to find the rows at fault, and give them NaN."""
@@ -140,10 +145,11 @@ class Density:
     def raw(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Log-densities and scores of points with any leading axes."""
         rows = points.reshape(-1, points.shape[-1])
-        threads = (
-            self.num_threads if len(rows) * self.cost > 4 * SETTINGS.batch_work and len(rows) > self._shape[1] else 1
-        )
-        shares, self.evaluations = np.array_split(rows, threads), self.evaluations + len(rows)
+        # The shares hold whole batches, so the results are the same with any number of threads.
+        batches, self.evaluations = -(-len(rows) // self._shape[1]), self.evaluations + len(rows)
+        is_long = SETTINGS.threaded_seconds < batches * self._batch_seconds < np.inf
+        threads = min(self.num_threads, batches) if is_long else 1
+        shares = np.split(rows, np.arange(1, threads) * batches // threads * self._shape[1])
 
         def evaluate(thread: int) -> list[tuple[np.ndarray, np.ndarray]]:
             parts = []

@@ -19,6 +19,8 @@ class Settings:
     quick_work: int = 2**17
     # Each thread runs its own chains. The number is fixed, so that the result does not depend on the machine.
     threads: int = 2
+    # Evaluations that take longer than this are shared among the threads. Shorter ones lose by it.
+    threaded_seconds: float = 2e-3
     # The error allowed in the log-density and the whitened score in float32. It changes no moment by 0.1%.
     float32_error: float = 0.02
     # The iterations assumed in the cost of a `while` loop, whose true count the traced program does not show.
@@ -154,6 +156,8 @@ class Settings:
     block_rank: int = 32
     # The least |log stretch| that is kept. A direction with a smaller one costs more than it saves.
     least_stretch: float = 0.25
+    # The work of one direction of a frame, for each coordinate and gradient. Matrix products are fast.
+    direction_work: float = 0.3
     # The rank doubles if more than this share of the directions are stretched.
     saturation: float = 0.45
     # With this many draws for each dimension, noise stretches no direction, so no draws are held out.
@@ -220,7 +224,9 @@ class Settings:
     # A window that would have to grow by more than this factor is cheap enough to discard for a better geometry.
     longest_extension: float = 30.0
     # The limits on the growth factor of one extension, since a short window estimates its own precision poorly.
-    extension_growth: tuple[float, float] = 1.2, 4.0
+    extension_growth: tuple[float, float] = 1.1, 4.0
+    # A costly window grows by its shortfall to this power, since one slow chain can inflate the shortfall threefold.
+    extension_power: float = 0.7
     # The effective draws needed for each chain. With fewer, the between-chain variance understates autocorrelation.
     draws_per_chain: float = 5.0
     # The effective draws needed for each particle, in the slowest coordinate and in the median one.

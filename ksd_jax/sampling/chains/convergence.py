@@ -73,9 +73,9 @@ def assess(run: ChainRun, density: Density, request: SampleRequest) -> Assessmen
         optional = max(optional, SETTINGS.draws_if_cheap / (run.length * count))
         cheap = SETTINGS.cheap_work / (1.2 * spent * density.gradient_work)
         shortfall = max(unmixed, min(required, affordable), min(optional, cheap))
-        # A window that is at least half done may grow four times as long, since a restart would waste its draws. The
+        # A window that is at least a third done may grow four times as long, since a restart would waste its draws. The
         # limit is still needed, because one stuck chain can keep the shortfall just above 1 for ever.
-        extend = run.length * shortfall <= SETTINGS.longest_extension * run.first_length * (4 if shortfall < 2 else 1)
+        extend = run.length * shortfall <= SETTINGS.longest_extension * run.first_length * (4 if shortfall < 3 else 1)
         shortfall = max(shortfall, request.effective_draws / assessment.effective_draws)
         assessment = assessment._replace(
             shortfall=shortfall, adequate=unmixed <= 1, extend=extend, accepted=shortfall <= 1

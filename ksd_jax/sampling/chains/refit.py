@@ -56,6 +56,17 @@ def next_rank(frame: Frame, rank: int) -> int:
     return min(rank * (2 if saturated and len(frame.stretches) >= rank else 1), capacity(len(frame.centre)))
 
 
+def without_costly_directions(frame: Frame, gradient_work: float) -> Frame:
+    """Drop the narrow directions of a frame that add more work to a step than they add to its length.
+
+    The energy error grows with the sum of the fourth powers of the frequencies. So in d dimensions, leaving in a
+    direction of frequency w shortens the step by the share (w^4 - 1) / 4 d.
+    """
+    dim, stretches = len(frame.centre), frame.stretches
+    is_worthwhile = (stretches**-4 - 1) / (4 * dim) > SETTINGS.direction_work * dim / gradient_work
+    return frame._replace(stretches=np.where(is_worthwhile | (stretches > 1), stretches, 1))
+
+
 def improved(
     old: Frame | None, points: np.ndarray, scores: np.ndarray, rank: int, has_boundary: bool, curvature: Any = None
 ) -> Frame:

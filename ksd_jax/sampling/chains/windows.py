@@ -117,7 +117,11 @@ class Runner:
             return run
         if not run.assessment.extend:
             return self._next_window(run)
-        growth = np.clip(1.1 * run.assessment.shortfall, *SETTINGS.extension_growth)
+        is_cheap = (
+            run.gradients - run.burn_in
+        ) * self.num_chains * self.density.gradient_work < SETTINGS.cheap_work / 2
+        wanted = run.assessment.shortfall ** (1 if is_cheap else SETTINGS.extension_power)
+        growth = np.clip(1.1 * wanted, *SETTINGS.extension_growth)
         return run.halved().lengthened(int(np.ceil(run.length * growth)), self._slots)
 
     def _take(self, run: ChainRun, index: int, count: int) -> tuple[Ensemble, ChainDraws]:
@@ -171,9 +175,10 @@ class Runner:
         frames, funnel, fits = self._refitted(run, draws)
         for frame in frames if funnel is None or not funnel.active else ():
             refusals.check_proper(self.density, frame, chains.points)
+        lean = [refit.without_costly_directions(frame, self.density.gradient_work) for frame in frames]
         old, new = run.setting.observable_units, Standardiser.of(draws.observed.astype(np.float64))
         setting = WindowSetting(
-            Geometry(Metric.of(frames, run.setting.geometry.metric.log_weights), funnel),
+            Geometry(Metric.of(lean, run.setting.geometry.metric.log_weights), funnel),
             Standardiser.of(np.column_stack([draws.points, draws.values])),
             Standardiser(old.centre + old.scale * new.centre, old.scale * new.scale),
         )
