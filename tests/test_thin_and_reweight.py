@@ -7,7 +7,7 @@ from scipy import optimize, special
 
 import ksd_jax as kj
 from ksd_jax.target import geometry
-from ksd_jax.tools import reweighting, thinning
+from ksd_jax.tools import reweighting
 from ksd_jax.tools.moments import Moments
 
 
@@ -215,10 +215,9 @@ def test_streamed_moment_features_are_the_stored_ones():
     np.testing.assert_allclose(jax.jit(Moments.products)(moments, points, modes, other), other @ features)
 
 
-def test_thinning_finds_the_few_useful_draws_among_much_burn_in(monkeypatch):
+def test_thinning_finds_the_few_useful_draws_among_much_burn_in():
     draws = np.r_[np.linspace(2e3, 3, 199_700), np.random.default_rng(0).normal(size=300)]
     picked = draws[np.asarray(kj.thin(lambda x: -(x**2) / 2, draws, 40))]
-    monkeypatch.setattr(thinning, "_FEWEST_CANDIDATES", len(draws))  # a subset would hold about 12 useful draws
-    np.testing.assert_array_equal(picked, draws[np.asarray(kj.thin(lambda x: -(x**2) / 2, draws, 40))])
+    assert len(set(picked)) > 24  # twice the useful draws that a random subset of 8,192 would hold
     assert abs(picked.mean()) < 3 * 40**-0.5
     assert abs(picked.std() - 1) < 3 * 80**-0.5

@@ -166,7 +166,9 @@ def unmixed(
         if violation.max() >= 1:
             cause = f"{name} has a region that they cannot enter, where the curvature is far higher than elsewhere"
         elif drifting:
-            cause = f"{name} is still drifting. Check that its prior is proper"
+            cause = (
+                f"{name} is still drifting. Check that its prior is proper, and that no other parameters nearly fix it"
+            )
         else:
             cause = (
                 f"they disagree about {name}, which has {mixing.effective_draws[:-2].min():.0f} effective draws in "

@@ -23,7 +23,7 @@ from ksd_jax.runs.memory import require_memory
 from ksd_jax.target import geometry
 from ksd_jax.target.controls import linear_controls
 from ksd_jax.target.density import LogDensity
-from ksd_jax.tools import simplex
+from ksd_jax.tools import dispersion, simplex
 
 _RANK = 256  # The rank of the first low-rank approximation, if the Stein matrix is not stored.
 _STORED_ROWS = 4096  # A Stein matrix with up to this many rows, which take 128 MiB, is stored and not recomputed.
@@ -126,6 +126,9 @@ def reweight(
     Returns:
         Weights of shape (N,) or (chains, draws), which sum to one.
 
+    Raises:
+        ValueError: With the default kernel, if the draws are too wide or too narrow to represent the target.
+
     >>> draws = np.linspace(-4.0, 8.0, 300)
     >>> weights = reweight(lambda x: -x**2 / 2, draws)
     >>> round(float(weights @ draws**2), 1)
@@ -138,7 +141,10 @@ def reweight(
     check_positive(tolerance, "tolerance")
     columns = 2 * _RANK if exact else _RANK + 2 * dim
     require_memory(3 * 8 * columns * count, f"reweight on {count:,} draws", "Call `thin` first.", on_device=False)
-    problem = pose(draws, scores, adapt=not exact)
+    if exact:
+        rows, problem = np.arange(count), pose(draws, scores, adapt=False)
+    else:
+        _, rows, problem = dispersion.candidates(draws, scores, count)
 
     def finished(state: simplex.Solution) -> bool:
         return state.gap <= tolerance * state.value + _NEGLIGIBLE * program.scales.min()
@@ -149,7 +155,8 @@ def reweight(
         return program.step(state)
 
     def weights(state: simplex.Solution) -> Array:
-        return jax.device_put(program.normalize(state.weights).astype(draws.points.dtype).reshape(draws.shape))
+        every = np.bincount(rows, program.normalize(state.weights), count)
+        return jax.device_put(every.astype(draws.points.dtype).reshape(draws.shape))
 
     with precision.float64():
         matrix = _stein_matrix(_default_kernel(problem) if kernel is None else kernel, problem, store)
@@ -169,4 +176,6 @@ def reweight(
             )
         except linalg.LinAlgError as error:
             raise ValueError(f"The Stein matrix has a negative eigenvalue. {_INDEFINITE}") from error
+    if not exact:
+        dispersion.check_spread(draws, problem.points, problem.scores, program.normalize(state.weights))
     return weights(state)

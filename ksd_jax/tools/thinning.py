@@ -21,9 +21,9 @@ from ksd_jax.discrepancy.problem import Problem, pose, read
 from ksd_jax.discrepancy.stein import explain_non_finite, stein_aligned
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.runs.driver import Driver
-from ksd_jax.target import geometry
 from ksd_jax.target.density import LogDensity, Target
 from ksd_jax.target.selection import apportion
+from ksd_jax.tools import dispersion
 from ksd_jax.tools.moments import Moments, Sample, debias, greedy_kernel, match_moments
 
 _LANE = 256  # `_argmin` searches in blocks of this length, so the candidates are padded to a multiple of it.
@@ -122,13 +122,6 @@ def _stratify(problem: Problem, sample: Sample, size: int) -> tuple[np.ndarray, 
     return strata, schedule
 
 
-def _candidates(points: np.ndarray, scores: np.ndarray, size: int, is_default: bool) -> np.ndarray:
-    """The rows to pick from. The default rule takes a random subset, unless burn-in would leave too few of them."""
-    rows = geometry.subsample(len(points), max(_FEWEST_CANDIDATES, _CANDIDATES_PER_PICK * size))
-    is_enough = is_default and geometry.is_typical(points[rows], scores[rows]).mean() > 0.6
-    return rows if is_enough else np.arange(len(points))
-
-
 @widening
 @single_blas_thread
 def thin(
@@ -169,6 +162,9 @@ def thin(
         Indices in the order picked, such that `array[indices]` thins any array of `samples`. With
         chains they are a pair of arrays, (chain, draw).
 
+    Raises:
+        ValueError: With the default kernel, if the draws are too wide or too narrow to represent the target.
+
     >>> draws = jnp.linspace(-4.0, 8.0, 1000)
     >>> picked = draws[thin(lambda x: -x**2 / 2, draws, 40)]
     >>> abs(round(float(picked.mean()), 1)), round(float(picked.std()), 1)
@@ -176,10 +172,11 @@ def thin(
     """
     size, regularize = as_count(size, "size", maximum=_MOST_PICKS), as_flag(regularize, "regularize")
     draws, scores = read(log_density, samples, chains, bounds)
-    (count, dim), rows = draws.points.shape, _candidates(np.asarray(draws.points), scores, size, kernel is None)
-    if len(rows) < count:
-        draws, scores = draws.replace(points=jax.device_put(np.asarray(draws.points)[rows])), scores[rows]
-    problem = pose(draws, scores, adapt=kernel is None)
+    dim, limit = draws.points.shape[1], max(_FEWEST_CANDIDATES, _CANDIDATES_PER_PICK * size)
+    if kernel is None:
+        draws, rows, problem = dispersion.candidates(draws, scores, limit)
+    else:
+        rows, problem = np.arange(len(scores)), pose(draws, scores, adapt=False)
     bound = kernels.bind(greedy_kernel(dim) if kernel is None else kernel, draws.points)
     kernels.check_definite(None if kernel is None else bound, draws.points)
     del scores  # Free this copy, which is large if there are a million draws.
@@ -212,4 +209,7 @@ def thin(
     )
     if not np.isfinite(np.asarray(selection.cost)).all():
         raise explain_non_finite(draws.target, draws.points, draws.name)
+    if kernel is None and not regularize:
+        picked = (np.asarray(columns).T[np.asarray(selection.indices)] for columns in (x, s))
+        dispersion.check_spread(draws, *picked, weights=np.full(size, 1 / size))
     return indices(selection)
