@@ -101,7 +101,8 @@ def main():
     verdicts, ratios = zip(*outcomes, strict=True)
     ratios = [ratio for ratio in ratios if ratio is not None]
     print(dict(collections.Counter(verdicts)))
-    print("error ratios: median", np.median(ratios, axis=0).round(2), "largest", np.max(ratios, axis=0).round(2))
+    if ratios:
+        print("error ratios: median", np.median(ratios, axis=0).round(2), "largest", np.max(ratios, axis=0).round(2))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -172,3 +174,15 @@ def test_ksd_falls_at_the_published_rate_in_two_dimensions():
     sizes = [16, 30, 128]
     values = [kj.descend(lambda x: -x @ x, cloud(n, 2) / 2**0.5, kernel=KERNEL).ksd for n in sizes]
     assert np.polyfit(np.log(sizes), np.log(values), 1)[0] < -1.46 + 0.1  # Xu, Korba and Slepcev (2022)
+
+
+@pytest.mark.parametrize("kernel", [None, kj.Gaussian(1.5)])
+@pytest.mark.parametrize("method", ["ksd", "mmd"])
+def test_independent_draws_have_a_relative_error_of_one(method, kernel):
+    rng = np.random.default_rng(0)
+    samples = 3 * rng.normal(size=(500, 2))
+    target = {"ksd": partial(kj.descend, lambda x: standard_normal(x / 3)), "mmd": partial(kj.descend_mmd, samples)}
+    draw = lambda: rng.choice(samples, 60) if method == "mmd" else 3 * rng.normal(size=(60, 2))
+    squares = [target[method](draw(), kernel=kernel, max_steps=0).relative_error ** 2 for _ in range(100)]
+    assert abs(np.mean(squares) - 1) < 3.5 * np.std(squares) / len(squares) ** 0.5
+    assert target[method](draw(), kernel=kernel, max_steps=100).relative_error < np.min(squares) ** 0.5

@@ -43,6 +43,7 @@ def test_an_ill_conditioned_regression_is_as_accurate_as_ten_thousand_draws():
     assert result.diagnostics["polished"]
     # The line search only guarantees some decrease. The polish must at least halve the error of the selection.
     assert result.history[-1] < result.history[0] / 4
+    assert 0 < result.relative_error < (256 / 10_000) ** 0.5
     assert (result.particles["sd"].shape, result.particles["sd"].dtype) == ((256,), np.float32)
     assert list(result.summary()) == ["beta[0]", "beta[1]", "sd"]
     assert result.summary()["beta[1]"]["mean"] == approx(beta[:, 1].mean(), abs=0.03 * beta[:, 1].std())

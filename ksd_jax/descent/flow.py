@@ -62,6 +62,13 @@ class Objective(Module):
         """Explain why the final particles are not a valid result, or return None. This runs on the host."""
         return None
 
+    def single_draw_loss(self, kernel: Kernel | None, points: Array) -> float:
+        """The expected squared discrepancy of one draw from the target, which the points represent.
+
+        That of N independent draws is N times smaller. This runs on the host.
+        """
+        raise NotImplementedError
+
     def default_kernel(self, length_scale: Array) -> Kernel:
         return kernels.IMQ(length_scale)
 

@@ -9,19 +9,23 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from ksd_jax import pairwise
+from ksd_jax.core.compiling import quick_jit
 from ksd_jax.core.inputs import Layout, as_count, as_start, as_weights, check_positive
 from ksd_jax.core.precision import widening
 from ksd_jax.core.pytree import PyTree, static
 from ksd_jax.descent import checks, flow, moments, solver
 from ksd_jax.descent.optimizers import noisy_steps
-from ksd_jax.discrepancy.stein import batched_total, discrepancy, explain_non_finite, stein_total
+from ksd_jax.discrepancy.stein import SteinPairs, batched_total, discrepancy, explain_non_finite, stein_total
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.runs.result import Result
 from ksd_jax.runs.storage import PathLike
-from ksd_jax.target.density import LogDensity, Target, as_target
+from ksd_jax.target.density import LogDensity, Target, as_target, evaluate
 from ksd_jax.target.minibatch import Batches, Minibatched, as_batches
 
 _CHECKED = 24  # After a run on minibatches, this many particles are checked with scores from all the data.
+
+_diagonal = quick_jit(pairwise.diagonal)
 
 
 class OnDensity(flow.Objective):
@@ -71,6 +75,15 @@ class OnDensity(flow.Objective):
         if self.batches is None:
             return checks.fault(self.target, start, end, settled)
         return checks.fault(self.target, start[:_CHECKED], end[:_CHECKED], settled=len(end) >= _CHECKED)
+
+    def single_draw_loss(self, kernel: Kernel | None, points: Array) -> float:
+        some = points if self.batches is None else points[:_CHECKED]
+        scores = evaluate(self.target, some)[1]
+        if kernel is not None:
+            return np.mean(np.asarray(_diagonal(SteinPairs(kernel), (some, scores))), dtype=float)
+        # For the default kernel, k_pi(x, x) = |s|^2 + d / l^2. That closed form saves a compilation.
+        x, s = np.asarray(points, float), np.asarray(scores, float)
+        return np.sum(s**2) / len(s) + x.shape[1] / (2 * x.var(axis=0).sum() or 1)
 
 
 class SteinLoss(OnDensity):

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ksd_jax import kernels, pairwise
-from ksd_jax.core.compiling import jit
+from ksd_jax.core.compiling import jit, quick_jit
 from ksd_jax.core.inputs import Layout, as_cloud, as_count, as_start, as_weights
 from ksd_jax.core.precision import widening
 from ksd_jax.core.process import isolated
@@ -21,6 +21,8 @@ from ksd_jax.discrepancy.mmd import NOT_FINITE, check_alike
 from ksd_jax.kernels import Kernel, KernelLike
 from ksd_jax.runs.result import Result
 from ksd_jax.runs.storage import PathLike
+
+_diagonal = quick_jit(pairwise.diagonal)
 
 
 class MeanDiscrepancy(flow.Objective):
@@ -39,6 +41,10 @@ class MeanDiscrepancy(flow.Objective):
         # The three terms nearly cancel, so rounding could make the value negative. It is raised to at least the size of
         # that rounding error, without changing the gradient.
         return value + jax.lax.stop_gradient(jnp.maximum(jnp.finfo(value.dtype).eps * self.constant - value, 0))
+
+    def single_draw_loss(self, kernel: Kernel | None, points: Array) -> float:
+        own = np.average(np.asarray(_diagonal(kernel, self.samples), float), weights=np.asarray(self.weights))
+        return own - float(self.constant)
 
     def explain_non_finite(self, points: Array) -> Exception:
         return ValueError(NOT_FINITE)

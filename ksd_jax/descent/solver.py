@@ -19,6 +19,7 @@ from ksd_jax.runs.result import Result, SamplingError, Status
 
 # The widest cloud that float32 can handle. The gradient of the loss scales as the inverse cube of the width.
 _WIDEST_FLOAT32 = 1e10
+_TINY = 1e-60  # Samples that all coincide leave independent draws with no error.
 _CHUNK_STEPS, _CHUNK_FLOATS = 256, 2**22
 
 
@@ -131,14 +132,15 @@ def solve(
     end, is_whole = run.state.iterate.points, status not in (Status.INTERRUPTED, Status.NON_FINITE)
     particles = layout.unflatten(np.asarray(end))
     fault = flow.objective.fault(points, end, status != Status.STEP_LIMIT) if is_whole else None
-    if not is_whole or fault:
-        discrepancy = np.sqrt(np.maximum(run.losses[-1], 0))
-    else:
+    discrepancy, relative_error = np.sqrt(np.maximum(run.losses[-1], 0)), None
+    if is_whole and not fault:
         discrepancy = (
             np.asarray(measure(end)) if measure else np.sqrt(np.maximum(_final_loss(flow, run, trajectory), 0))
         )
+        independent = np.sqrt(max(flow.objective.single_draw_loss(flow.kernel, end), _TINY) / len(end))
+        relative_error = np.asarray(discrepancy / independent, discrepancy.dtype)
     path = layout.unflatten(run.path) if trajectory else None
-    result = jax.device_put(Result(particles, discrepancy, status, run.losses, path))
+    result = jax.device_put(Result(particles, discrepancy, status, run.losses, path, relative_error=relative_error))
     if fault:
         raise SamplingError(fault, result.replace(status=Status.REFUSED))
     if status == Status.NON_FINITE:

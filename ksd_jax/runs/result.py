@@ -88,11 +88,15 @@ class Result(Module):
 
     Attributes:
         particles: In the structure of the user's position, with a leading axis of length N.
-        ksd: The discrepancy of these particles.
+        ksd: The discrepancy of these particles, under the method's own kernel. To read it, use `relative_error`.
         status: Why the run stopped.
         history: The loss at the start and after each step.
         trajectory: The particles at the start and after each step, along a leading axis, if they were requested.
         diagnostics: Further figures that the method reports, by name.
+        relative_error: The discrepancy divided by that of as many independent draws from the target, in the root mean
+            square. It has no units and means the same for every method: 1 is plain Monte Carlo, and 0.1 is as good as
+            100 times as many draws. That holds for the smooth functions that the kernel measures; others gain less.
+            It is None for a partial result, and for a target with an undeclared boundary, where the KSD is not valid.
     """
 
     particles: PyTree
@@ -101,6 +105,7 @@ class Result(Module):
     history: jax.Array | np.ndarray
     trajectory: PyTree = None
     diagnostics: Mapping[str, float | int | bool] | None = None
+    relative_error: jax.Array | np.floating | None = None
 
     @property
     def num_steps(self) -> int:
@@ -122,7 +127,8 @@ class Result(Module):
             return f"Result(particles={self.particles!r}, ksd={self.ksd!r}, status={self.status})"
         count, dim = flatten_on_host(self.particles)[0].shape
         outcome = f"{self.status} after {self.num_steps} steps"
-        return f"{type(self).__name__}({count} particles of dimension {dim}, ksd={self.ksd:.3g}, {outcome})"
+        error = f"ksd={self.ksd:.3g}" if self.relative_error is None else f"relative_error={self.relative_error:.2g}"
+        return f"{type(self).__name__}({count} particles of dimension {dim}, {error}, {outcome})"
 
 
 class SamplingError(RuntimeError):

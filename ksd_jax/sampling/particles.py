@@ -88,6 +88,15 @@ def _polished(
         return late.state, True
 
 
+def _relative_error(problem: SamplingProblem, descent: polish.Descent, pool: ChainDraws, losses: np.ndarray) -> Any:
+    """The root of the last loss over the mean loss of as many random draws."""
+    # In many dimensions the loss has many terms, and one set of draws is enough to estimate its mean.
+    sets = -(-SETTINGS.baseline_terms // pool.points.shape[1])
+    rows = problem.stream(9).integers(len(pool.values), size=(min(sets, SETTINGS.baseline_sets), problem.num_particles))
+    baseline = np.mean([descent.loss_of_draws(*(field[some] for field in pool[:3])) for some in rows])
+    return jax.device_put(np.sqrt(max(losses[-1], 0) / baseline).astype(problem.dtype))
+
+
 def _with_draws(
     problem: SamplingProblem, run: ChainRun, symmetries: np.ndarray, frame: Frame, funnel: Funnel, result: Result
 ) -> Posterior:
@@ -131,7 +140,8 @@ def finish(problem: SamplingProblem, run: ChainRun, symmetries: np.ndarray, part
 
     loss = objective.scaled(problem.model, metric, funnel, units, moments, pool)
     start = polish.PolishState.at(whitened(chosen), pool.points[chosen], pool.observed[chosen])
-    state, late = _polished(problem, run, polish.Descent(partials, loss, problem.density, funnel), start)
+    descent = polish.Descent(partials, loss, problem.density, funnel)
+    state, late = _polished(problem, run, descent, start)
     polished = len(state.losses) > 1 and prefers_polished(
         state.observed, start.observed, run.draws.observed, moments, dim, problem.stream(5)
     )
@@ -157,4 +167,6 @@ def finish(problem: SamplingProblem, run: ChainRun, symmetries: np.ndarray, part
         effective_draws=round(assessment.effective_draws),
         leapfrog_steps=run.gradients,
     )
+    if len(losses) and not run.sums.boundary_hits.any():
+        result = result.replace(relative_error=_relative_error(problem, descent, pool, losses))
     return _with_draws(problem, run, symmetries, metric.frame(0), funnel, result)

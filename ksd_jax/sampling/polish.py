@@ -65,6 +65,11 @@ class Descent:
         mapped = self._funnel.pull_back(y, values, scores + extra)[1] if self._funnel.active else scores + extra
         return self._frame.whiten_scores(mapped), points, values, scores
 
+    def loss_of_draws(self, points: np.ndarray, values: np.ndarray, scores: np.ndarray) -> float:
+        """The loss of points whose log-densities and scores are known."""
+        y, _, slopes = self._funnel.to_mapped(points, values, scores)
+        return float(self._partials(self._frame.whiten(y), self._frame.whiten_scores(slopes), points, values)[0][0])
+
     def evaluate(self, z: np.ndarray, ceiling: float = np.inf) -> tuple[float, Any]:
         """The loss and, if it is below `ceiling`, the points, their observables and the gradient."""
         whitened, points, values, scores = self._scores(z)

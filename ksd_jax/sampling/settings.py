@@ -324,6 +324,9 @@ class Settings:
     moment_weight: float = 0.3
     # The factor on that weight for a derived quantity, which no Stein term constrains.
     quantity_gain: float = 2.0
+    # The loss of independent draws is averaged over this many coordinates in all, and at most this many sets of draws.
+    baseline_terms: int = 24
+    baseline_sets: int = 6
     # The number of test functions in each family that verifies the polish.
     verifying_functions: int = 128
     # The extra error in the moments that the polish may cause, relative to that of as many independent draws.
