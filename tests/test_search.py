@@ -11,6 +11,9 @@ from oracles import approx, standard_normal
 import ksd_jax as kj
 from ksd_jax.core.interpreting import with_bounded_loops
 from ksd_jax.core.tracing import lift
+from ksd_jax.sampling import warm_start
+from ksd_jax.sampling.density import Density, unconstrained
+from ksd_jax.sampling.search import modes
 
 KEY = jax.random.key(0)
 
@@ -109,3 +112,28 @@ def test_a_stiff_path_is_not_explained_as_noise():
 
     result = kj.sample(log_density, {"log_scales": np.zeros(2), "path": np.zeros((25, 3))}, key=KEY)
     assert abs(result.particles["log_scales"][:, 1].mean() - np.log(0.7)) < 3.5 / 50**0.5
+
+
+def test_a_narrower_mode_between_two_others_is_found_on_every_key():
+    centres = np.zeros((3, 10))
+    centres[1:, :2] = [[13.5, 11], [27, 0]]
+    mixture = targets.mixture([1, 1, 1], centres, [1.26, 1.03, 1.26], centres[0])
+    target = targets.mapped(mixture, np.linalg.qr(np.random.default_rng(0).normal(size=(10, 10)))[0], np.full(10, 3.0))
+    layout, dtype, box, starts, _ = warm_start.read(target.start, None, None)
+    density = Density(unconstrained(target.log_density, layout, box, dtype).target)
+    for rng in map(np.random.default_rng, range(30)):
+        search = modes.Search.begin(starts)
+        while not search.finished:
+            search = modes.advance(density, search, rng)
+        assert len(modes.significant(search.modes)) == 3
+
+
+def test_evaluations_do_not_depend_on_the_number_of_threads():
+    layout, dtype, box, *_ = warm_start.read(np.zeros(7), None, None)
+    density = Density(unconstrained(lambda x: jnp.sum(3 * x - jnp.exp(x)), layout, box, dtype).target)
+    points = np.random.default_rng(0).normal(size=(1001, 7))
+    alone = density(points)
+    density._batch_seconds = 1.0  # as for a slow density
+    for actual, expected in zip(density(points), alone, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_allclose(alone[1], 3 - np.exp(points), atol=1e-13)

@@ -63,7 +63,7 @@ class Settings:
     # The same for a density with a host callback, which might hang at a distant point.
     callback_multistart_range: tuple[float, float] = 3.0, 30.0
     # Starts are screened above this dimension. Up to it, distant starts find a nearby mode often enough.
-    screening_dimension: int = 16
+    screening_dimension: int = 4
     # The points screened for each local search. Screening takes one evaluation, and a search about 25.
     screened_points: int = 4
     # The distance of the screened points, in sds on each coordinate, at which a nearby mode's basin is widest.
