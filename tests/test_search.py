@@ -114,6 +114,7 @@ def test_a_stiff_path_is_not_explained_as_noise():
     assert abs(result.particles["log_scales"][:, 1].mean() - np.log(0.7)) < 3.5 / 50**0.5
 
 
+@np.errstate(all="ignore")  # as in `sample`
 def test_a_narrower_mode_between_two_others_is_found_on_every_key():
     centres = np.zeros((3, 10))
     centres[1:, :2] = [[13.5, 11], [27, 0]]

@@ -12,6 +12,7 @@ from ksd_jax.target import whitening
 from ksd_jax.target.whitening import Frame
 
 _MOST_ROWS = 4096
+_MEDIAN_ROWS = 511  # These place the median within a twentieth of a standard deviation.
 _MAX_MODES = 64
 _SMALLEST_MODE = 0.005  # The smallest mode that is detected, as a share of the draws.
 _VALLEY_DEPTH = 0.5  # The least depth of a valley between modes, in log-density integrated from the scores.
@@ -33,7 +34,7 @@ def whiten(points: np.ndarray, scores: np.ndarray, diagonal: bool = False) -> Fr
 
 def inward_scores(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """The inner product of each score with (median - x). It has no units, and its mean under the target is d."""
-    return np.einsum("ij,ij->i", np.median(points[subsample(len(points))], axis=0) - points, scores)
+    return np.einsum("ij,ij->i", np.median(points[subsample(len(points), _MEDIAN_ROWS)], axis=0) - points, scores)
 
 
 def is_typical(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
