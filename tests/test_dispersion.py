@@ -3,15 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from chains import normal
 from scipy import stats
 
 import ksd_jax as kj
 
 SIZE = 100
-
-
-def normal(x):
-    return -jnp.sum(x**2) / 2
 
 
 def chosen(tool, log_density, draws):
@@ -64,3 +61,11 @@ def test_draws_that_cannot_represent_the_target_are_refused(tool):
         chosen(tool, normal, 0.2 * draws)
     with pytest.raises(ValueError, match="Pass the log-density"):
         chosen(tool, -20 * draws, 20 * draws)
+
+
+@pytest.mark.parametrize("tool", [kj.thin, kj.reweight])
+def test_a_run_that_is_mostly_a_slow_burn_in_gives_the_target(tool):
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(10_000, 20)) + np.r_[np.linspace(30, 0, 7000), np.zeros(3000)][:, None]
+    points, weights = chosen(tool, normal, draws)
+    assert abs(weights @ np.sum(points**2, axis=1) - 20) < (2 * 20 / SIZE) ** 0.5

@@ -28,7 +28,7 @@ _REMEDY = "Run the chain for longer, or call `sample`. With `kernel=`, the publi
 
 
 def _exceeds(values: np.ndarray, limit: float) -> bool:
-    """Whether the mean is clearly above the limit. The median decides if a few huge values inflate its error."""
+    """Whether the mean is clearly above the limit. If huge values inflate its error, the lower quartile decides."""
     if len(values) < _FEWEST_CHECKED:
         return False
     lowest_mean = values.mean() - _STANDARD_ERRORS * values.std() / len(values) ** 0.5
@@ -54,18 +54,23 @@ def _width(draws: Draws, scores: np.ndarray, rows: np.ndarray) -> tuple[bool, bo
     return True, _exceeds(ratios, _FAR_TOO_WIDE) or _exceeds(ratios[central], _WIDE)
 
 
-def _importance_weights(draws: Draws, are_uniform: bool) -> np.ndarray:
+def _importance_weights(draws: Draws, may_be_uniform: bool) -> np.ndarray:
     """Weights proportional to a power of the density, which are exact if the draws' density is also a power of it.
 
-    The power is 1 for uniform draws. Otherwise it is the one that makes the variance ratio 1.
+    The power is the one that makes the variance ratio 1. Among several modes that ratio is noisy, so the power of
+    uniform draws, 1, is kept unless it is clearly too large.
     """
     points, values, scores = (np.asarray(a, np.float64) for a in (draws.points, *evaluate(draws.target, draws.points)))
-    low, high = float(are_uniform), 1.0
-    for _ in range(1 if are_uniform else _BISECTIONS):
+    ratios = lambda weights: np.einsum("ij,ij->i", weights @ points - points, scores) / points.shape[1]
+    if may_be_uniform:
+        each = ratios(weights := special.softmax(values))
+        if weights @ each + _STANDARD_ERRORS * np.linalg.norm(weights * (each - weights @ each)) > 1:
+            return weights
+    low, high = 0.0, 1.0
+    for _ in range(_BISECTIONS):
         weights = special.softmax((power := (low + high) / 2) * values)
-        is_wide = np.einsum("i,ij,ij->", weights, weights @ points - points, scores) > points.shape[1]
-        low, high = (power, high) if is_wide else (low, power)
-    return weights
+        low, high = (power, high) if weights @ ratios(weights) > 1 else (low, power)
+    return special.softmax(high * values)
 
 
 class Candidates(NamedTuple):

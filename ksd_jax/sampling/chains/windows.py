@@ -117,10 +117,8 @@ class Runner:
             return run
         if not run.assessment.extend:
             return self._next_window(run)
-        is_cheap = (
-            run.gradients - run.burn_in
-        ) * self.num_chains * self.density.gradient_work < SETTINGS.cheap_work / 2
-        wanted = run.assessment.shortfall ** (1 if is_cheap else SETTINGS.extension_power)
+        work = (run.gradients - run.burn_in) * self.num_chains * self.density.gradient_work
+        wanted = run.assessment.shortfall ** (1 if work < SETTINGS.cheap_work / 2 else SETTINGS.extension_power)
         growth = np.clip(1.1 * wanted, *SETTINGS.extension_growth)
         return run.halved().lengthened(int(np.ceil(run.length * growth)), self._slots)
 
