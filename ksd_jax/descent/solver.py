@@ -138,7 +138,7 @@ def solve(
             np.asarray(measure(end)) if measure else np.sqrt(np.maximum(_final_loss(flow, run, trajectory), 0))
         )
         independent = np.sqrt(max(flow.objective.single_draw_loss(flow.kernel, end), _TINY) / len(end))
-        relative_error = np.asarray(discrepancy / independent, discrepancy.dtype)
+        relative_error = discrepancy.dtype.type(discrepancy / independent)
     path = layout.unflatten(run.path) if trajectory else None
     result = jax.device_put(Result(particles, discrepancy, status, run.losses, path, relative_error=relative_error))
     if fault:

@@ -210,6 +210,6 @@ def thin(
     if not np.isfinite(np.asarray(selection.cost)).all():
         raise explain_non_finite(draws.target, draws.points, draws.name)
     if kernel is None and not regularize:
-        picked = (np.asarray(columns).T[np.asarray(selection.indices)] for columns in (x, s))
-        dispersion.check_spread(draws, *picked, weights=np.full(size, 1 / size))
+        picked = np.asarray(selection.indices)
+        dispersion.check_spread(draws, np.asarray(x).T[picked], np.asarray(s).T[picked], np.full(size, 1 / size))
     return indices(selection)
