@@ -170,3 +170,13 @@ def test_many_sets_each_get_their_posterior_or_their_cause():
     np.testing.assert_allclose((rates.mean(axis=1) - shapes / 6) / (shapes**0.5 / 6), 0, atol=0.03)
     np.testing.assert_allclose(rates.std(axis=1), shapes**0.5 / 6, rtol=0.03)
     assert np.mean(fits.particles["m"][3] > 10) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_tail_with_few_draws_beyond_it_is_as_good_as_4000_draws():
+    shape, level = 400, 0.005  # nearly Gaussian, like a posterior from much data
+    law, rng = stats.loggamma(shape), np.random.default_rng(0)
+    runs = law.rvs((40, 16, 80, 1), random_state=rng)
+    found = [kj.quantile(shape - np.exp(draws), draws, level, chains=True) for draws in runs]
+    errors = np.ravel([each.value for each in found]) - law.ppf(level)
+    assert np.mean(errors**2) * law.pdf(law.ppf(level)) ** 2 < level * (1 - level) / 4000
+    assert np.sum(np.abs(errors) > 1.96 * np.ravel([each.stderr for each in found])) <= stats.binom(40, 0.05).isf(0.001)

@@ -17,6 +17,13 @@ _FEW_DRAWS = 20.0  # If only this many draws dominate the residuals, the varianc
 _LEAST_GAIN = 0.8  # A larger set of control variates is used only if it cuts the variance to this fraction.
 
 
+def dominance(residuals: np.ndarray) -> np.ndarray:
+    """The reciprocal of the effective number of draws, along the last axis, that make up the residuals' variance."""
+    squares = (residuals - residuals.mean(axis=-1, keepdims=True)) ** 2
+    shares = squares / (squares.sum(axis=-1, keepdims=True) + 1e-300)
+    return np.einsum("...n,...n->...", shares, shares)
+
+
 def corrected(
     chains: Chains, values: np.ndarray, controls: np.ndarray, few_draws: float = _FEW_DRAWS
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -39,10 +46,8 @@ def corrected(
         fitted[..., rows] = gains(*(whole - own for whole, own in zip(total, part, strict=True))) @ controls[..., rows]
     residuals -= fitted
     in_sample = (values - gains(*total) @ controls).var(axis=2)  # type: ignore[arg-type]
-    squares = (residuals - residuals.mean(axis=2, keepdims=True)) ** 2
-    shares = squares / (squares.sum(axis=2, keepdims=True) + 1e-300)
-    noise = np.clip(1 - in_sample / (squares.mean(axis=2) + 1e-300), 0, 1)
-    return residuals, 1 + noise / 2 + few_draws * np.einsum("jfn,jfn->jf", shares, shares)
+    noise = np.clip(1 - in_sample / (residuals.var(axis=2) + 1e-300), 0, 1)
+    return residuals, 1 + noise / 2 + few_draws * dominance(residuals)
 
 
 def marginal_scores(chains: Chains, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,11 +10,13 @@ import numpy as np
 from scipy import special
 
 from ksd_jax.expectations.chains import Chains
-from ksd_jax.expectations.means import corrected, marginal_scores
+from ksd_jax.expectations.means import corrected, dominance, marginal_scores
 from ksd_jax.target.controls import linear_controls
 
 FEWEST_BEYOND = 5  # The number of draws beyond a quantile that its standard error needs.
 _FEW_DRAWS = 8.0  # As for means, but lower: the residuals of an indicator are bounded, so unseen draws add less.
+_FEWEST_FITTED = 16  # With fewer draws beyond a cut, a fit must cut the variance by `_FIT_GAIN` to be used.
+_FIT_GAIN = 2.0
 _TIES = 50  # More equal values than this indicate an atom, and not just rejected proposals.
 _SPAN = 3.0  # The density at a quantile is estimated over this many standard errors of its level each way.
 
@@ -49,6 +51,12 @@ class _Distribution:
             g = np.where(inside, self.ratios[0] * (1 - mass), self.ratios[1] * mass)
             controls = np.stack([(self.t + self.u) * g + inside - mass, *linear_controls(self.u, self.t)], axis=1)
             residuals, own = (part[:, 0] for part in corrected(self.chains, below[:, None], controls, _FEW_DRAWS))
+            # A few draws beyond the cut cannot fix a regression, so a coefficient of 1 is tried too.
+            unfitted = below - controls[:, 0]
+            is_sparse = np.minimum(plain, 1 - plain) * below.shape[1] < _FEWEST_FITTED
+            use = is_sparse & (unfitted.var(axis=1) < _FIT_GAIN * residuals.var(axis=1))
+            residuals = np.where(use[:, None], unfitted, residuals)
+            own = np.where(use, 1 + _FEW_DRAWS * dominance(unfitted), own)
             better = residuals.var(axis=1) < below.var(axis=1)
             below, factors = np.where(better[:, None], residuals, below), np.where(better, own, 1)
         mean = np.clip(below.mean(axis=1), plain / 4 + 1e-12, 1 - (1 - plain) / 4 - 1e-12)
