@@ -152,7 +152,8 @@ def scaled(
     weights[dim:] *= SETTINGS.quantity_gain * min(1, dim / (len(weights) - dim))
     # The log-density's weight grows with d. Particles concentrate on a shell only in several dimensions, and in very
     # many, a small bias on each coordinate adds up in the log-density.
-    weights[-1] = SETTINGS.moment_weight * min((dim / SETTINGS.radial_limit) ** 2, 4 + dim**0.5 / 3)
+    # Below five dimensions it stays constant, or the polish would narrow the log-density enough to fail verification.
+    weights[-1] = SETTINGS.moment_weight * min((max(dim, 5) / SETTINGS.radial_limit) ** 2, 4 + dim**0.5 / 3)
     values = pool.observed[:, -1].astype(np.float64)
     cuts = np.quantile(values, _LEVELS)
     return PolishObjective(
