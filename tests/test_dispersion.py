@@ -46,6 +46,11 @@ def test_a_wide_grid_gives_the_target(tool, name):
     assert_as_good_as_independent_draws(*chosen(tool, log_density, np.linspace(*ends, 50_000)), cdf)
 
 
+def test_a_coarse_grid_does_not_inflate_a_heavy_tail():
+    points, _ = chosen(kj.thin, GRIDS["Student"][0], np.linspace(-22, 22, 1000))
+    assert abs(points.var() / stats.t(5).var() - 1) < (8 / SIZE) ** 0.5  # one standard error, at a kurtosis of 9
+
+
 @pytest.mark.parametrize("tool", [kj.thin, kj.reweight])
 def test_draws_from_a_wide_prior_give_the_target(tool):
     points, weights = chosen(tool, normal, 20 * np.random.default_rng(0).normal(size=(50_000, 2)))

@@ -16,9 +16,10 @@ from ksd_jax.target.density import Target, evaluate
 from ksd_jax.target.draws import Draws
 
 _WIDE = 1.5  # Above this variance ratio, a greedy choice from the draws can overstate a heavy tail.
-_FAR_TOO_WIDE = 6.0  # Above this, it overstates any target, and the draws are nearly uniform across its bulk.
+_WIDE_IF_LIGHT = 10.0  # Above this, it can overstate a light tail too.
+_FAR_TOO_WIDE = 6.0  # Above this, the draws are nearly uniform across the bulk of the target.
 _DEEPEST_BULK = 10.0  # For each dimension, how far the median log-density can lie below the highest. A funnel has 5.
-_AMPLE_ROWS = 512  # Wide draws are resampled if this many effective draws remain, or an eighth of them.
+_FEWEST_PER_DIMENSION = 2  # The effective draws that a resample needs to fix each mean and variance.
 _FEWEST_TYPICAL = 0.6  # If a smaller share of a subsample is past burn-in, all the rows are used.
 _TOLERATED = 1.25, 1.6  # The factors by which a result's ratio may differ from 1: on average, and in one coordinate.
 _STANDARD_ERRORS = 5.0
@@ -45,7 +46,9 @@ def _width(draws: Draws, scores: np.ndarray, rows: np.ndarray) -> tuple[bool, bo
         values = np.asarray(evaluate(draws.target, draws.points)[0])
         if values.max() - np.median(values[rows]) > _DEEPEST_BULK * points.shape[1]:
             return True, True
-    if not _exceeds(ratios, _WIDE):
+    # In a light tail the ratio keeps growing with the distance, and the default kernels can correct more.
+    is_correctable = ratios.mean() < min(_WIDE_IF_LIGHT, np.quantile(ratios, 0.95) / 2)
+    if is_correctable or not _exceeds(ratios, _WIDE):
         return False, False
     # In a heavy tail the score decays, and the ratio stays small however wide the draws are. So the tenth of them
     # nearest to their median is tested too. Under the target, its ratio would be below 1.
@@ -100,14 +103,13 @@ def candidates(draws: Draws, scores: np.ndarray, limit: int) -> Candidates:
         is_wide and has_density and not geometry.estimate_shape(points[typical], scores[typical]).cuts
     ):
         weights = _importance_weights(draws, is_far_too_wide)
-        effective = 1 / np.sum(weights**2)
-        if is_far_too_wide and effective < 2 * points.shape[1] + 6:
+        if (effective := 1 / np.sum(weights**2)) >= _FEWEST_PER_DIMENSION * (points.shape[1] + 3):
+            rows = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) / size)  # systematic resampling
+        elif is_far_too_wide:
             raise ValueError(
                 f"Only about {effective:.0f} of the {len(points):,} {draws.name} lie in the bulk of the target, which "
                 f"is too few to represent it. {_REMEDY}"
             )
-        if is_far_too_wide or effective > min(_AMPLE_ROWS, len(points) * len(typical) / len(some) / 8):
-            rows = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) / size)  # systematic resampling
     if not np.array_equal(rows, np.arange(len(points))):
         draws, scores = draws.replace(points=jax.device_put(points[rows])), scores[rows]
     return Candidates(draws, rows, pose(draws, scores, adapt=True))

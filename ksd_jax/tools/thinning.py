@@ -166,7 +166,7 @@ def thin(
         ValueError: With the default kernel, if the draws are too wide or too narrow to represent the target.
 
     >>> draws = jnp.linspace(-4.0, 8.0, 1000)
-    >>> picked = draws[thin(lambda x: -x**2 / 2, draws, 100)]
+    >>> picked = draws[thin(lambda x: -x**2 / 2, draws, 40)]
     >>> abs(round(float(picked.mean()), 1)), round(float(picked.std()), 1)
     (0.0, 1.0)
     """
