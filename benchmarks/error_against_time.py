@@ -57,7 +57,7 @@ def main(path="error_against_time.png"):
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
     # Each method has its labels on a different side of its points, since the two NUTS curves share their times.
-    for (label, (method, sizes)), offset in zip(methods.items(), ((-6, -3), (5, 5), (0.1, -12)), strict=True):
+    for (label, (method, sizes)), offset in zip(methods.items(), ((5, 5), (5, 5), (-5, -11)), strict=True):
         times, *errors = np.transpose([measure(lambda key, n=n, f=method: f(key, n)) for n in sizes])
         print(label, list(sizes), "seconds", times.round(3), "errors", np.round(errors, 5).tolist(), flush=True)
         for ax, error in zip(axes, errors, strict=True):
