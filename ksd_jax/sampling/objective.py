@@ -139,15 +139,25 @@ def _smooth_indicators(values: Any, cuts: Any) -> Any:
 
 
 def scaled(
-    model: Model, metric: Metric, funnel: Funnel, units: Standardiser, moments: MomentEstimates, pool: ChainDraws
+    model: Model,
+    metric: Metric,
+    funnel: Funnel,
+    units: Standardiser,
+    moments: MomentEstimates,
+    pool: ChainDraws,
+    size: int,
 ) -> PolishObjective:
-    """Build the loss, with each term scaled so that N independent draws would give it a value of about 1 / N."""
+    """Build the loss, with each term scaled so that `size` independent draws would give it about 1 / `size`."""
     frame, dim = metric.frame(0), pool.points.shape[1]
     some = jax.tree.map(lambda rows: thinned(rows, 384), pool)
     y, _, scores = funnel.to_mapped(*some[:3])
     widths = Standardiser.of(y).scale / frame.sds
     slopes = np.sqrt(np.mean((frame.precondition(scores) / frame.sds * widths) ** 2, axis=0)).clip(1)
     weights = SETTINGS.moment_weight * matched(moments, dim)
+    if dim <= SETTINGS.quadratic_controls:
+        # Here control variates can fix a moment more precisely than the Stein terms do in a short polish.
+        errors = size**0.5 * moments.errors[:, :dim].max(axis=0) + 1e-12
+        weights[:dim] *= np.clip((SETTINGS.polished_error / errors) ** 2, 1, SETTINGS.most_moment_gain)
     # Derived quantities that outnumber the coordinates are redundant, so their total weight is capped.
     weights[dim:] *= SETTINGS.quantity_gain * min(1, dim / (len(weights) - dim))
     # The log-density's weight grows with d. Particles concentrate on a shell only in several dimensions, and in very

@@ -138,7 +138,7 @@ def finish(problem: SamplingProblem, run: ChainRun, symmetries: np.ndarray, part
     whitened = lambda rows: metric.frame(0).whiten(funnel.to_mapped(*(field[rows] for field in pool[:3]))[0])
     chosen = select(pool, moments, lambda: whitened(slice(None)), problem.num_particles, problem.stream(3))
 
-    loss = objective.scaled(problem.model, metric, funnel, units, moments, pool)
+    loss = objective.scaled(problem.model, metric, funnel, units, moments, pool, problem.num_particles)
     start = polish.PolishState.at(whitened(chosen), pool.points[chosen], pool.observed[chosen])
     descent = polish.Descent(partials, loss, problem.density, funnel)
     state, late = _polished(problem, run, descent, start)

@@ -322,6 +322,11 @@ class Settings:
     radial_weight: float = 4.0
     # The weight of a coordinate's estimated moments. It is low, so that the exact Stein terms take precedence.
     moment_weight: float = 0.3
+    # The error that the Stein terms leave in a moment, relative to independent draws. An estimate with a smaller error
+    # gets more weight, by the ratio of the variances.
+    polished_error: float = 0.15
+    # The limit on that ratio. Beyond it, the penalty would slow the descent of the other terms.
+    most_moment_gain: float = 10.0
     # The factor on that weight for a derived quantity, which no Stein term constrains.
     quantity_gain: float = 2.0
     # The loss of independent draws is averaged over this many coordinates in all, and at most this many sets of draws.
