@@ -4,17 +4,20 @@ References: Liu and Lee (2017), Black-box importance sampling; Li, Dwivedi and M
 distribution compression; Chen, Epperly, Tropp and Webber (2022), Randomly pivoted Cholesky.
 """
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import linalg
 
 from ksd_jax import kernels, pairwise
 from ksd_jax.core import precision
-from ksd_jax.core.compiling import jit
+from ksd_jax.core.compiling import quick_jit
 from ksd_jax.core.inputs import check_positive
 from ksd_jax.core.precision import widening
-from ksd_jax.core.pytree import PyTree
+from ksd_jax.core.process import single_blas_thread
+from ksd_jax.core.pytree import Module, PyTree
 from ksd_jax.discrepancy.problem import Problem, pose, read
 from ksd_jax.discrepancy.stein import Scored, SteinPairs, explain_non_finite
 from ksd_jax.kernels import Kernel, KernelLike
@@ -25,7 +28,7 @@ from ksd_jax.target.controls import linear_controls
 from ksd_jax.target.density import LogDensity
 from ksd_jax.tools import dispersion, simplex
 
-_RANK = 256  # The rank of the first low-rank approximation, if the Stein matrix is not stored.
+_RANK = 256  # The largest rank of the first low-rank approximation.
 _STORED_ROWS = 4096  # A Stein matrix with up to this many rows, which take 128 MiB, is stored and not recomputed.
 _MAX_STEPS = 150
 _NEGLIGIBLE = 1e-9  # The absolute tolerance on the squared KSD, as a multiple of a typical k_pi(x, x).
@@ -34,28 +37,35 @@ _DEFAULT_RIDGE = 0.2
 _MOMENT_GAIN = 2.0
 _INDEFINITE = "The kernel must be positive semi-definite, and smooth where two points coincide."
 
-_diagonal, _columns = jit(pairwise.diagonal), jit(pairwise.matrix)
+
+class _SteinMatrix(Module):
+    """The Stein matrix, recomputed in tiles whenever it is needed."""
+
+    pairs: SteinPairs
+    scored: Scored
+
+    def multiply(self, weights: Array) -> Array:
+        return pairwise.matvec(self.pairs, self.scored, self.scored, weights)
+
+    def rows(self, indices: Array) -> Array:
+        return pairwise.matrix(self.pairs, self.scored, jax.tree.map(lambda array: array[indices], self.scored)).T
 
 
-@jit
-def _matvec(pairs: SteinPairs, scored: Scored, weights: Array) -> Array:
-    return pairwise.matvec(pairs, scored, scored, weights)
+_diagonal = quick_jit(pairwise.diagonal)
 
 
-def _stein_matrix(kernel: KernelLike, problem: Problem, store: bool) -> simplex.Matrix:
-    """The Stein matrix in float64: stored, or recomputed in tiles when it is needed."""
-    points, scores = problem.points.astype(np.float64), problem.scores.astype(np.float64)
-    scored = jax.device_put((points, scores))
+@quick_jit
+def _stored(pairs: SteinPairs, scored: Scored) -> tuple[simplex.Stored, Array]:
+    entries = pairwise.matrix(pairs, scored, scored)
+    return simplex.Stored(entries), jnp.diagonal(entries)
+
+
+def _stein_matrix(kernel: KernelLike, problem: Problem, store: bool) -> tuple[simplex.Matrix, np.ndarray]:
+    """The Stein matrix in float64, and its diagonal."""
+    scored = jax.device_put((problem.points.astype(np.float64), problem.scores.astype(np.float64)))
     pairs = SteinPairs(kernels.bind(kernel, scored[0]))
-    if store:
-        stored = np.asarray(_columns(pairs, scored, scored)).T
-        multiply = lambda weights: linalg.blas.dsymv(1, stored, weights)
-        return simplex.Matrix(np.diagonal(stored), multiply, lambda pivots: stored[:, pivots], stored)
-    return simplex.Matrix(
-        np.asarray(_diagonal(pairs, scored)),
-        lambda weights: np.asarray(_matvec(pairs, scored, weights)),
-        lambda pivots: np.array(_columns(pairs, scored, (points[pivots], scores[pivots]))),
-    )
+    matrix, diagonal = _stored(pairs, scored) if store else (_SteinMatrix(pairs, scored), _diagonal(pairs, scored))
+    return matrix, np.asarray(diagonal)
 
 
 def _default_kernel(problem: Problem) -> Kernel:
@@ -67,31 +77,37 @@ def _default_kernel(problem: Problem) -> Kernel:
     return kernels.IMQ((2.0 * dim) ** 0.5) + (len(problem.shares) == 1) / dim * kernels.Linear()
 
 
-def _program(problem: Problem, matrix: simplex.Matrix, exact: bool) -> tuple[simplex.QuadraticProgram, simplex.LowRank]:
-    """The quadratic program, and a first low-rank approximation of its matrix.
+def _program(
+    problem: Problem, matrix: simplex.Matrix, diagonal: np.ndarray, exact: bool
+) -> tuple[simplex.QuadraticProgram, simplex.LowRank | simplex.Stored]:
+    """The quadratic program, and a first approximation of its matrix.
 
     `exact` says that the user gave a kernel. Otherwise the approximation replaces the matrix in the program.
     """
-    count, typical = len(problem.points), geometry.is_typical(problem.points, problem.scores)
-    rank = min(count, _RANK if matrix.stored is None else 2 * simplex.PIVOT_BLOCK)
-    priority = np.where(typical, 1, 1e-12) / matrix.diagonal  # Avoid choosing burn-in draws as pivots.
-    model = matrix.refine(simplex.LowRank(np.zeros((count, 0)), matrix.diagonal), rank, priority)
-    if not exact:
-        # Add the Stein features for each coordinate's mean and variance, which a low-rank approximation may miss.
-        features = np.hstack(linear_controls(problem.points, problem.scores))
-        # They are scaled by a low quantile, which is less inflated than the mean if the draws are overdispersed.
-        sizes = np.quantile(np.abs(features[typical]), 0.25, axis=0)
-        factor = model.joined(_MOMENT_GAIN * features / np.where(sizes > 0, sizes, 1))
-        # The diagonal that the low-rank factor leaves out is replaced by a constant ridge. The true diagonal would
-        # favour draws with small scores, and that bias would not vanish as the number of draws grows.
-        ridge = np.median(model.remainder[typical]) + _DEFAULT_RIDGE * np.mean(matrix.diagonal[typical])
-        model = simplex.LowRank(factor, ridge + ~typical * matrix.diagonal)
-        matrix = matrix._replace(multiply=model.multiply)
-    max_rank = exact * (2 * _RANK if matrix.stored is None else count)
-    return simplex.QuadraticProgram(matrix, problem.modes, problem.shares, max_rank), model
+    count, typical = len(diagonal), geometry.is_typical(problem.points, problem.scores)
+    program = partial(simplex.QuadraticProgram, diagonal=diagonal, groups=problem.modes, masses=problem.shares)
+    priority = np.where(typical, 1, 1e-12) / diagonal  # Avoid choosing burn-in draws as pivots.
+    approximate = partial(simplex.approximate, matrix, diagonal, priority=priority)
+    if isinstance(matrix, simplex.Stored):
+        # Above half its size, a low-rank approximation costs more to factorise than the matrix does.
+        return program(matrix, max_rank=count // 2), matrix if count <= _RANK else approximate(min(count // 3, _RANK))
+    model = approximate(min(count, _RANK))
+    if exact:
+        return program(matrix, max_rank=2 * _RANK), model
+    # Add the Stein features for each coordinate's mean and variance, which a low-rank approximation may miss.
+    features = np.hstack(linear_controls(problem.points, problem.scores))
+    # They are scaled by a low quantile, which is less inflated than the mean if the draws are overdispersed.
+    sizes = np.quantile(np.abs(features[typical]), 0.25, axis=0)
+    factor = jnp.vstack([model.factor, (_MOMENT_GAIN * features / np.where(sizes > 0, sizes, 1)).T.astype(np.float64)])
+    # The diagonal that the low-rank factor leaves out is replaced by a constant ridge. The true diagonal would
+    # favour draws with small scores, and that bias would not vanish as the number of draws grows.
+    ridge = np.median(np.asarray(model.remainder)[typical]) + _DEFAULT_RIDGE * np.mean(diagonal[typical])
+    model = simplex.LowRank(factor, jax.device_put(ridge + ~typical * diagonal))
+    return program(model, max_rank=0), model
 
 
 @widening
+@single_blas_thread
 def reweight(
     log_density: LogDensity | PyTree,
     samples: PyTree,
@@ -140,7 +156,7 @@ def reweight(
     tolerance = (1e-7 if store else 1e-2) if tolerance is None else tolerance
     check_positive(tolerance, "tolerance")
     columns = 2 * _RANK if exact else _RANK + 2 * dim
-    require_memory(3 * 8 * columns * count, f"reweight on {count:,} draws", "Call `thin` first.", on_device=False)
+    require_memory(3 * 8 * columns * count, f"reweight on {count:,} draws", "Call `thin` first.")
     if exact:
         rows, problem = np.arange(count), pose(draws, scores, adapt=False)
     else:
@@ -150,32 +166,26 @@ def reweight(
         return state.gap <= tolerance * state.value + _NEGLIGIBLE * program.scales.min()
 
     def advance(state: simplex.Solution, budget: int) -> simplex.Solution:
-        if state.steps == _MAX_STEPS or np.isnan(state.gap):
+        if np.isnan(state.gap):
+            raise ValueError(f"The Stein matrix has a negative eigenvalue. {_INDEFINITE}")
+        if state.steps == _MAX_STEPS:
             raise ValueError(f"reweight found no minimum in {state.steps} steps. {_INDEFINITE} Try a larger tolerance.")
         return program.step(state)
 
     def weights(state: simplex.Solution) -> Array:
-        every = np.bincount(rows, program.normalize(state.weights), count)
+        every = np.bincount(rows, program.normalize(state.iterate.weights), count)
         return jax.device_put(every.astype(draws.points.dtype).reshape(draws.shape))
 
     with precision.float64():
-        matrix = _stein_matrix(_default_kernel(problem) if kernel is None else kernel, problem, store)
-        if not np.isfinite(matrix.diagonal).all():
+        matrix, diagonal = _stein_matrix(_default_kernel(problem) if kernel is None else kernel, problem, store)
+        if not np.isfinite(diagonal).all():
             raise explain_non_finite(draws.target, draws.points, draws.name)
-        if matrix.diagonal.min() <= 0:
-            raise ValueError(f"k_pi(x, x) is not positive at row {matrix.diagonal.argmin()}. {_INDEFINITE}")
-        try:
-            program, model = _program(problem, matrix, exact)
-            state = Driver(None, progress=progress).run(
-                "Stein weights",
-                advance,
-                program.init(model),
-                count=lambda s: s.steps,
-                finished=finished,
-                salvage=weights,
-            )
-        except linalg.LinAlgError as error:
-            raise ValueError(f"The Stein matrix has a negative eigenvalue. {_INDEFINITE}") from error
+        if diagonal.min() <= 0:
+            raise ValueError(f"k_pi(x, x) is not positive at row {diagonal.argmin()}. {_INDEFINITE}")
+        program, model = _program(problem, matrix, diagonal, exact)
+        state = Driver(None, progress=progress).run(
+            "Stein weights", advance, program.init(model), count=lambda s: s.steps, finished=finished, salvage=weights
+        )
     if not exact:
-        dispersion.check_spread(draws, problem.points, problem.scores, program.normalize(state.weights))
+        dispersion.check_spread(draws, problem.points, problem.scores, program.normalize(state.iterate.weights))
     return weights(state)

@@ -5,170 +5,237 @@ ill-conditioned K is. Each Newton system is solved by conjugate gradients. The p
 approximation of K, called the model, whose rank doubles whenever they converge slowly. The constraints on the masses
 are replaced by a quadratic penalty. For one group that is exact after normalising, because w' K w is homogeneous.
 
-It runs on the host in float64, so a change of rank needs no compilation. Every matrix product uses SciPy's BLAS. NumPy
-has its own BLAS with a separate pool of threads, and the two pools would compete for the cores.
+Each step is one compiled call, from which the host reads three numbers. They are NaN if a factorisation has failed.
+Everything is in float64, which no device rounds, so the products need no `precision`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
-from scipy.linalg import blas
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 
-Operator = Callable[[np.ndarray], np.ndarray]
+from ksd_jax.core import budget
+from ksd_jax.core.compiling import quick_jit
+from ksd_jax.core.pytree import Module
 
-PIVOT_BLOCK = 32
+Operator = Callable[[Array], Array]
+
+_PIVOT_BLOCK = 32
 # The ridge added for stability, relative to the diagonal. With less, the Woodbury identity loses all its precision.
 _JITTER = 1e-9
-_CG_TOLERANCE, _CG_SLOW, _CG_STEPS = 0.02, 10, 100
+_CG_TOLERANCE, _CG_STEPS = 0.02, 100
+# A step with more products than this doubles the rank. Those with a stored matrix are cheap, and a new rank compiles.
+_CG_SLOW, _CG_SLOW_IF_STORED = 10, 30
 
 
-class LowRank(NamedTuple):
-    """The matrix factor @ factor.T + diag(remainder). The factor is in Fortran order."""
-
-    factor: np.ndarray
-    remainder: np.ndarray
-
-    def multiply(self, weights: np.ndarray) -> np.ndarray:
-        return blas.dgemv(1, self.factor, blas.dgemv(1, self.factor, weights, trans=1)) + self.remainder * weights
-
-    def joined(self, columns: np.ndarray) -> np.ndarray:
-        return np.vstack([self.factor.T, np.ascontiguousarray(columns.T)]).T
-
-    def inverse(self, columns: np.ndarray, diagonal: np.ndarray) -> Operator:
-        """The inverse after adding columns @ columns.T + diag(diagonal), by the Woodbury identity."""
-        root, scaled = (self.remainder + diagonal) ** -0.5, self.joined(columns)
-        scaled *= root[:, None]
-        solve = _cholesky(blas.dsyrk(1, scaled, trans=1, lower=1), 1.0)
-        return lambda b: root * (root * b - blas.dgemv(1, scaled, solve(blas.dgemv(1, scaled, root * b, trans=1))))
+def _cholesky(matrix: Array, diagonal: Array | float) -> Array:
+    """The lower factor of matrix + diag(diagonal), from its upper triangle. That saves LAPACK a transposed copy."""
+    return lax.linalg.cholesky((matrix + jnp.eye(len(matrix)) * diagonal).T, symmetrize_input=False)
 
 
-def _cholesky(matrix: np.ndarray, diagonal: np.ndarray | float) -> Operator:
-    """Solve with matrix + diag(diagonal), from its lower triangle, which is overwritten."""
-    matrix[np.diag_indices(len(matrix))] += diagonal
-    root, _ = linalg.cho_factor(matrix, lower=True, overwrite_a=True, check_finite=False)
-    return lambda b: blas.dtrsv(root, blas.dtrsv(root, b, lower=1), lower=1, trans=1)
+def _gram(parts: list[Array], scale: Array) -> Array:
+    """The upper triangle of A @ A.T for A = vstack(parts) * scale, which is formed one block of columns at a time."""
+    rank, count = sum(map(len, parts)), len(scale)
+    blocks = -(-count // budget.rows(rank, scale=0.5))
+    width = -(-count // blocks)
+
+    def add(index: Array, total: Array) -> Array:
+        start: tuple[Array, ...] = jnp.minimum(
+            index * width, count - width
+        )  # The last block overlaps the one before it.
+        *pieces, scales = (lax.dynamic_slice_in_dim(array, start, width, -1) for array in (*parts, scale))
+        block = jnp.vstack(pieces) * jnp.where(start + jnp.arange(width) < index * width, 0, scales)
+        a, b = block[: rank // 2], block[rank // 2 :]
+        return total + jnp.block([[a @ a.T, a @ b.T], [jnp.zeros((len(b), len(a))), b @ b.T]])
+
+    return lax.fori_loop(0, blocks, add, jnp.zeros((rank, rank)))
 
 
-class Matrix(NamedTuple):
-    """Access to a positive semi-definite K."""
+class Matrix(Protocol):
+    """A pytree that gives access to a positive semi-definite K."""
 
-    diagonal: np.ndarray
-    multiply: Operator
-    columns: Operator  # from indices
-    stored: np.ndarray | None = None
+    def multiply(self, weights: Array) -> Array: ...
 
-    def refine(self, model: LowRank, rank: int, priority: np.ndarray) -> LowRank:
-        """Raise the rank of the model by randomly pivoted Cholesky, one block of pivots at a time.
-
-        Pivots are more likely to be drawn where `priority` times the remaining diagonal is large.
-        """
-        (count, first), remainder = model.factor.shape, model.remainder
-        block = min(PIVOT_BLOCK, count)
-        factor = model.joined(np.zeros((count, max(rank - first, 0) // block * block), order="F"))
-        priority = priority / np.random.default_rng(first).exponential(size=count)
-        for start in range(first, factor.shape[1], block):
-            pivots = np.argpartition(-priority * remainder, block - 1)[:block]
-            residual = np.asfortranarray(self.columns(pivots))
-            if start:
-                residual -= blas.dgemm(1, factor[:, :start], factor[pivots, :start].T)
-            root = linalg.cholesky(residual[pivots] + np.diag(_JITTER * self.diagonal[pivots]), check_finite=False)
-            factor[:, start : start + block] = new = blas.dtrsm(1, root, residual, side=1)
-            remainder = np.maximum(remainder - np.einsum("ij,ij->i", new, new), 0)
-        return LowRank(factor, remainder)
+    def rows(self, indices: Array) -> Array: ...
 
 
-class Solution(NamedTuple):
-    weights: np.ndarray
-    product: np.ndarray  # K @ weights
-    slack: np.ndarray  # the multipliers of w >= 0
-    model: LowRank | None  # None once factorising the stored K is cheaper
-    gap: float  # the duality gap and the dual residual: about how far w' K w can still fall
-    steps: int
+class Stored(Module):
+    """A matrix that is held in memory."""
 
-    @property
-    def value(self) -> float:
-        return float(np.sum(self.weights * self.product))
+    entries: Array
+
+    def multiply(self, weights: Array) -> Array:
+        return self.entries @ weights
+
+    def rows(self, indices: Array) -> Array:
+        return self.entries[indices]
+
+    def inverse(self, rows: Array, diagonal: Array) -> Operator:
+        """The inverse after adding rows.T @ rows + diag(diagonal)."""
+        return partial(cho_solve, (_cholesky(self.entries + rows.T @ rows, diagonal), True))
+
+
+class LowRank(Module):
+    """The matrix factor.T @ factor + diag(remainder)."""
+
+    factor: Array
+    remainder: Array
+
+    def multiply(self, weights: Array) -> Array:
+        return self.factor @ weights @ self.factor + self.remainder * weights
+
+    def inverse(self, rows: Array, diagonal: Array) -> Operator:
+        """The inverse after adding rows.T @ rows + diag(diagonal), by the Woodbury identity."""
+        parts, reciprocal = [self.factor, rows], 1 / (self.remainder + diagonal)
+        root = _cholesky(_gram(parts, jnp.sqrt(reciprocal)), 1.0)
+
+        def solve(b: Array) -> Array:
+            inner = cho_solve((root, True), jnp.concatenate([part @ (reciprocal * b) for part in parts]))
+            return reciprocal * (b - inner[: len(self.factor)] @ self.factor - inner[len(self.factor) :] @ rows)
+
+        return solve
+
+
+@partial(quick_jit, static_argnames="rank")
+def _pivoted_cholesky(matrix: Matrix, diagonal: Array, priority: Array, rank: int) -> LowRank:
+    block = min(_PIVOT_BLOCK, rank)
+
+    def extend(index: Array, model: LowRank) -> LowRank:
+        pivots = lax.top_k((priority * model.remainder).astype(jnp.float32), block)[1]  # float64 would be sorted
+        residual = matrix.rows(pivots) - model.factor[:, pivots].T @ model.factor
+        root = _cholesky(residual[:, pivots], _JITTER * diagonal[pivots])
+        new = lax.linalg.triangular_solve(root, residual.T, lower=True, transpose_a=True).T
+        remainder = jnp.maximum(model.remainder - jnp.sum(new**2, axis=0), 0)
+        return LowRank(lax.dynamic_update_slice_in_dim(model.factor, new, index * block, 0), remainder)
+
+    return lax.fori_loop(0, rank // block, extend, LowRank(jnp.zeros((rank // block * block, len(diagonal))), diagonal))
+
+
+def approximate(matrix: Matrix, diagonal: np.ndarray, rank: int, priority: np.ndarray) -> LowRank:
+    """A model of about this rank, by randomly pivoted Cholesky, one block of pivots at a time.
+
+    Pivots are more likely to be drawn where `priority` times the remaining diagonal is large.
+    """
+    priority = priority / np.random.default_rng(0).exponential(size=len(priority))
+    return _pivoted_cholesky(matrix, diagonal, priority, rank=rank)
 
 
 def _conjugate_gradients(
-    multiply: Operator, rest: Operator, inverse: Operator, residual: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, int]:
+    multiply: Operator, rest: Operator, inverse: Operator, residual: Array
+) -> tuple[Array, Array, Array]:
     """Roughly solve (multiply + rest) x = residual. Return x, multiply(x) and the number of products."""
-    x, product, direction = np.zeros_like(residual), np.zeros_like(residual), inverse(residual)
-    size, count = blas.ddot(residual, direction), 0
-    goal = _CG_TOLERANCE**2 * size
-    while size > goal > 0 and count < _CG_STEPS:
+
+    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, size, direction, residual, x, product = state
         change = multiply(direction)
         image = change + rest(direction)
-        length = size / blas.ddot(direction, image)
+        length = size / (direction @ image)
         x, product, residual = x + length * direction, product + length * change, residual - length * image
-        previous, size = size, blas.ddot(residual, preconditioned := inverse(residual))
-        direction, count = preconditioned + size / previous * direction, count + 1
+        previous, size = size, residual @ (preconditioned := inverse(residual))
+        return count + 1, size, preconditioned + size / previous * direction, residual, x, product
+
+    size, zeros = residual @ (direction := inverse(residual)), jnp.zeros_like(residual)
+    goal = _CG_TOLERANCE**2 * size
+    is_unfinished = lambda state: (state[0] < _CG_STEPS) & (state[1] > goal) & (goal > 0)
+    start: tuple[Array, ...] = jnp.array(0), size, direction, residual, zeros, zeros
+    count, *_, x, product = lax.while_loop(is_unfinished, iterate, start)
     return x, product, count
 
 
+class _Objective(NamedTuple):
+    """w' K w + |indicators @ w - masses|^2, where each row of the indicators and each mass has its group's scale."""
+
+    matrix: Matrix | LowRank
+    diagonal: Array
+    indicators: Array
+    masses: Array
+
+
+class _Iterate(NamedTuple):
+    weights: Array
+    product: Array  # K @ weights
+    slack: Array  # the multipliers of w >= 0
+
+
+@quick_jit
+def _start(matrix: Matrix | LowRank, weights: Array, floor: Array) -> _Iterate:
+    """The point of the central path with these weights."""
+    product = matrix.multiply(weights)
+    return _Iterate(weights, product, (jnp.abs(product) @ weights / len(weights) + floor) / weights)
+
+
+@quick_jit
+def _step(objective: _Objective, model: LowRank | Stored, iterate: _Iterate) -> tuple[_Iterate, Array]:
+    """One predictor-corrector step. It also returns the value, the gap and the number of products."""
+    (matrix, diagonal, indicators, masses), (weights, product, slack) = objective, iterate
+    penalty = lambda weights, masses: (indicators @ weights - masses) @ indicators
+    gradient, barrier = product + penalty(weights, masses), slack / weights
+    inverse = model.inverse(indicators, barrier + _JITTER / (100 if isinstance(model, Stored) else 1) * diagonal)
+
+    def follow(move: Array, target: Array | float) -> tuple[Array, Array]:
+        """The change of the slack for this `move`, and a step length that keeps weights and slack positive."""
+        dual = target / weights - slack - barrier * move
+        return dual, 1 / jnp.maximum(1, -jnp.minimum(move / weights, dual / slack).min() / 0.995)
+
+    move = inverse(-gradient)
+    dual, length = follow(move, 0.0)
+    duality, predicted = weights @ slack, (weights + length * move) @ (slack + length * dual)
+    target = duality / len(weights) * jnp.maximum((predicted / duality) ** 3, 1e-3) - length * move * dual
+
+    rest = lambda x: barrier * x + penalty(x, 0.0)
+    move, change, count = _conjugate_gradients(matrix.multiply, rest, inverse, target / weights - gradient)
+    dual, length = follow(move, target)
+    weights, product, slack = weights + length * move, product + length * change, slack + length * dual
+    gap = weights @ (slack + jnp.abs(product + penalty(weights, masses) - slack))
+    return _Iterate(weights, product, slack), jnp.stack([weights @ product, gap, count])
+
+
+class Solution(NamedTuple):
+    iterate: _Iterate
+    model: LowRank | Stored  # K itself, once factorising that is cheaper
+    steps: int = 0
+    value: float = 0.0  # w' K w
+    gap: float = np.inf  # the duality gap and the dual residual: about how far w' K w can still fall
+    products: float = 0  # how many the last step took
+
+
 class QuadraticProgram:
-    """The problem: K, the group of each weight, the mass of each group, and the largest rank to hold."""
+    """The problem: K and its diagonal, the group of each weight, the mass of each group, and the largest rank."""
 
-    def __init__(self, matrix: Matrix, groups: np.ndarray, masses: np.ndarray, max_rank: int) -> None:
-        self.matrix, self.groups, self.masses, self.max_rank = matrix, groups, masses, max_rank
-        self.scales = np.bincount(groups) / np.bincount(groups, 1 / matrix.diagonal)  # a typical diagonal of each
-        self.indicators = (groups[:, None] == np.arange(len(masses))) * np.sqrt(self.scales)
+    def __init__(
+        self, matrix: Matrix | LowRank, diagonal: np.ndarray, groups: np.ndarray, masses: np.ndarray, max_rank: int
+    ) -> None:
+        self.matrix, self.diagonal, self.groups, self.masses, self.max_rank = matrix, diagonal, groups, masses, max_rank
+        self.scales = np.bincount(groups) / np.bincount(groups, 1 / diagonal)  # a typical diagonal of each group
+        indicators = (groups == np.arange(len(masses))[:, None]) * np.sqrt(self.scales)[:, None]
+        self.objective = _Objective(matrix, *jax.device_put((diagonal, indicators, masses * np.sqrt(self.scales))))
 
-    def normalize(self, weights: np.ndarray) -> np.ndarray:
+    def normalize(self, weights: Array | np.ndarray) -> np.ndarray:
+        weights = np.asarray(weights)
         return weights * (self.masses / np.bincount(self.groups, weights))[self.groups]
 
-    def _penalty(self, weights: np.ndarray, masses: np.ndarray | float) -> np.ndarray:
-        return (self.scales * (np.bincount(self.groups, weights) - masses))[self.groups]
+    def init(self, model: LowRank | Stored) -> Solution:
+        weights = self.normalize(1 / (self.diagonal + self.scales[self.groups]))
+        return Solution(_start(self.matrix, weights, _JITTER * self.scales.min()), model)
 
-    def init(self, model: LowRank) -> Solution:
-        """Start on the central path."""
-        weights = self.normalize(1 / (self.matrix.diagonal + self.scales[self.groups]))
-        product = self.matrix.multiply(weights)
-        slack = (np.mean(np.abs(product * weights)) + _JITTER * self.scales.min()) / weights
-        return Solution(weights, product, slack, model, np.inf, 0)
-
-    def _inverse(self, model: LowRank | None, barrier: np.ndarray) -> Operator:
-        if model is not None:
-            return model.inverse(self.indicators, barrier + _JITTER * self.matrix.diagonal)
-        whole = blas.dsyrk(1, self.indicators, 1, self.matrix.stored, lower=1)
-        return _cholesky(whole, barrier + _JITTER / 100 * self.matrix.diagonal)
-
-    def _improve(self, model: LowRank, barrier: np.ndarray) -> LowRank | None:
-        """Double the rank of the model, preferring as pivots the weights that are not being driven to zero.
-
-        Return None if it has become cheaper to factorise the stored matrix.
-        """
-        rank = 2 * model.factor.shape[1]
-        if self.matrix.stored is not None and 2 * rank > len(barrier):
-            return None
-        if rank > self.max_rank:
+    def _improve(self, state: Solution) -> LowRank | Stored:
+        """Double the rank of a model that was slow, preferring as pivots the weights that are not driven to zero."""
+        matrix, model = self.matrix, state.model
+        slow = _CG_SLOW_IF_STORED if isinstance(matrix, Stored) else _CG_SLOW
+        if isinstance(matrix, LowRank) or isinstance(model, Stored) or state.products <= slow:
             return model
-        return self.matrix.refine(model, rank, 1 / (barrier + model.remainder))
+        rank = 2 * len(model.factor)
+        if rank > self.max_rank:
+            return matrix if isinstance(matrix, Stored) else model
+        weights, slack, remainder = jax.device_get((state.iterate.weights, state.iterate.slack, model.remainder))
+        return approximate(matrix, self.diagonal, rank, 1 / (slack / weights + remainder))
 
     def step(self, state: Solution) -> Solution:
-        """One predictor-corrector step."""
-        weights, product, slack, model = state[:4]
-        gradient, barrier = product + self._penalty(weights, self.masses), slack / weights
-        inverse = self._inverse(model, barrier)
-
-        def follow(move: np.ndarray, target: np.ndarray | float) -> tuple[np.ndarray, float]:
-            """The change of the slack for this `move`, and a step length that keeps weights and slack positive."""
-            dual = target / weights - slack - barrier * move
-            return dual, 1 / max(1, -np.minimum(move / weights, dual / slack).min() / 0.995)
-
-        move = inverse(-gradient)
-        dual, length = follow(move, 0.0)
-        duality, predicted = np.mean(weights * slack), np.mean((weights + length * move) * (slack + length * dual))
-        target = duality * max((predicted / duality) ** 3, 1e-3) - length * move * dual
-
-        rest = lambda x: barrier * x + self._penalty(x, 0.0)
-        move, change, count = _conjugate_gradients(self.matrix.multiply, rest, inverse, target / weights - gradient)
-        dual, length = follow(move, target)
-        weights, product, slack = weights + length * move, product + length * change, slack + length * dual
-        gap = np.sum(weights * (slack + np.abs(product + self._penalty(weights, self.masses) - slack)))
-        if model is not None and count > _CG_SLOW:
-            model = self._improve(model, slack / weights)
-        return Solution(weights, product, slack, model, float(gap), state.steps + 1)
+        model = self._improve(state)
+        iterate, report = _step(self.objective, model, state.iterate)
+        return Solution(iterate, model, state.steps + 1, *jax.device_get(report).tolist())
