@@ -1,3 +1,6 @@
+import re
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +9,10 @@ from chains import FIXTURE, imq_stein_matrix, metropolis, mixture, normal
 from scipy import optimize, special
 
 import ksd_jax as kj
+from ksd_jax.core import budget
+from ksd_jax.discrepancy.problem import read
 from ksd_jax.target import geometry
-from ksd_jax.tools import reweighting
+from ksd_jax.tools import reweighting, simplex
 from ksd_jax.tools.moments import Moments
 
 
@@ -80,9 +85,50 @@ def test_reweight_without_storing_the_matrix(monkeypatch):
     assert weights @ matrix @ weights <= best @ matrix[np.ix_(keep, keep)] @ best * (1 + 1e-4)
 
 
-def test_reweight_refuses_an_indefinite_kernel():
+@pytest.mark.parametrize("x", [FIXTURE, np.random.default_rng(0).normal(size=(300, 2))], ids=["whole", "low rank"])
+def test_reweight_refuses_an_indefinite_kernel(x):
     with pytest.raises(ValueError, match="positive semi-definite"):
-        kj.reweight(-FIXTURE, FIXTURE, kernel=kj.IMQ(1.0) - 0.9 * kj.IMQ(1.1) - 0.2 * kj.IMQ(3.0))
+        kj.reweight(-x, x, kernel=kj.IMQ(1.0) - 0.9 * kj.IMQ(1.1) - 0.2 * kj.IMQ(3.0))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "count", "stored_rows"),
+    [(kj.IMQ(2.0), 100, 300), (kj.IMQ(2.0), 300, 300), (kj.IMQ(2.0), 300, 0), (None, 300, 300)],
+    ids=["whole", "stored", "recomputed", "default"],
+)
+def test_reweight_lowers_for_cuda_with_its_factorisations_and_loops(kernel, count, stored_rows, monkeypatch, float32):
+    programs = {}
+
+    def recorded(function):
+        def call(*args, **options):
+            if function not in programs:
+                traced = jax.jit(partial(function, **options)).trace(*args)
+                programs[function] = traced.lower(lowering_platforms=("cuda",)).as_text()
+            assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args) if np.ndim(leaf) == 2)
+            return function(*args, **options)
+
+        return call
+
+    step = simplex._step
+    for name in ("_step", "_pivoted_cholesky"):
+        monkeypatch.setattr(simplex, name, recorded(getattr(simplex, name)))
+    monkeypatch.setattr(reweighting, "_STORED_ROWS", stored_rows)
+    x = np.random.default_rng(0).normal(0.3, 1, (count, 4))
+    kj.reweight(-x, x, kernel=kernel)
+    assert step in programs
+    assert len(programs) == 1 + (count == 300)
+    for text in programs.values():
+        assert "stablehlo.while" in text
+        assert re.search("cusolver_potrf|stablehlo.cholesky", text)
+        assert not re.search("callback|lapack|dot_general.*f32", text)
+
+
+def test_the_low_rank_inverse_is_exact_in_blocks_that_do_not_divide_the_draws(monkeypatch):
+    monkeypatch.setattr(budget, "_CPU_FLOATS", 100)
+    factor, (row, b, remainder, extra) = np.split(np.random.default_rng(0).uniform(0.1, 1, (10, 53)), [6])
+    solve = jax.jit(lambda model: model.inverse(row[None], extra)(b))
+    matrix = factor.T @ factor + np.outer(row, row) + np.diag(remainder + extra)
+    np.testing.assert_allclose(matrix @ solve(simplex.LowRank(factor, remainder)), b, rtol=1e-10)
 
 
 SCALES = np.geomspace(1e-2, 1e2, 8)
@@ -213,6 +259,15 @@ def test_streamed_moment_features_are_the_stored_ones():
     features = jax.jit(Moments.features)(moments, points, modes)
     np.testing.assert_allclose(jax.jit(Moments.squares)(moments, points, modes), np.sum(features**2, axis=0))
     np.testing.assert_allclose(jax.jit(Moments.products)(moments, points, modes, other), other @ features)
+
+
+def test_every_row_is_scored_and_checked_in_blocks_that_do_not_divide_the_draws(monkeypatch):
+    monkeypatch.setattr(budget, "_CPU_FLOATS", 3000)
+    x, log_density = np.random.default_rng(0).normal(size=(10_003, 3)), lambda x: normal(x) + 0 * jnp.log(50 - x[0])
+    np.testing.assert_allclose(read(log_density, x, None)[1], -x)
+    x[-1, 0] = 60
+    with pytest.raises(ValueError, match="not finite at row 10002"):
+        kj.thin(log_density, x, 10)
 
 
 def test_thinning_finds_the_few_useful_draws_among_much_burn_in():

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from ksd_jax.core import budget
 from ksd_jax.core.compiling import jit
 from ksd_jax.core.pytree import PyTree, is_concrete
 from ksd_jax.discrepancy.stein import explain_non_finite
@@ -16,7 +18,17 @@ from ksd_jax.target.whitening import Frame
 
 @jit
 def _scores(draws: Draws) -> Array:
-    return draws.target.scores(draws.points)
+    """The scores. Writing each block in place avoids several copies of the whole array."""
+    count, dim = draws.points.shape
+    if isinstance(draws.target, GivenScores) or (blocks := -(-count // budget.rows(dim))) == 1:
+        return draws.target.scores(draws.points)
+    size = -(-count // blocks)
+
+    def write(block: Array, scores: Array) -> Array:  # JAX moves the last block back, so that it ends at the last row.
+        rows = lax.dynamic_slice_in_dim(draws.points, block * size, size)
+        return lax.dynamic_update_slice_in_dim(scores, draws.target.scores(rows), block * size, 0)
+
+    return lax.fori_loop(0, blocks, write, jnp.zeros_like(draws.points))
 
 
 def read(

@@ -38,7 +38,7 @@ def _exceeds(values: np.ndarray, limit: float) -> bool:
 
 def _width(draws: Draws, scores: np.ndarray, rows: np.ndarray) -> tuple[bool, bool]:
     """Whether the draws at these rows, which exclude burn-in, are wide, and whether they are far too wide."""
-    points, scores = np.asarray(draws.points)[rows].astype(np.float64), scores[rows].astype(np.float64)
+    points, scores = (np.asarray(array).take(rows, axis=0).astype(np.float64) for array in (draws.points, scores))
     ratios = geometry.inward_scores(points, scores) / points.shape[1]
     # On a long slope to one side of the peak, large ratios of both signs cancel. They do so among modes too, but then
     # the log-densities are close to the highest.
@@ -88,7 +88,7 @@ def candidates(draws: Draws, scores: np.ndarray, limit: int) -> Candidates:
     """A random subsample of at most `limit` draws or, if the draws are wide, an importance resample of that size."""
     points, rows = np.asarray(draws.points), geometry.subsample(len(scores), limit)
     size, some = len(rows), rows[geometry.subsample(len(rows))]
-    typical = some[geometry.is_typical(points[some], scores[some])]
+    typical = some[geometry.is_typical(points.take(some, axis=0), scores.take(some, axis=0))]
     is_wide, is_far_too_wide = _width(draws, scores, typical)
     if len(typical) <= _FEWEST_TYPICAL * len(some):
         rows, is_wide = np.arange(len(points)), True
@@ -111,7 +111,7 @@ def candidates(draws: Draws, scores: np.ndarray, limit: int) -> Candidates:
                 f"is too few to represent it. {_REMEDY}"
             )
     if not np.array_equal(rows, np.arange(len(points))):
-        draws, scores = draws.replace(points=jax.device_put(points[rows])), scores[rows]
+        draws, scores = draws.replace(points=jax.device_put(points.take(rows, axis=0))), scores.take(rows, axis=0)
     return Candidates(draws, rows, pose(draws, scores, adapt=True))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy import optimize
 from scipy.linalg import blas
 
@@ -23,7 +23,7 @@ from ksd_jax.target import geometry
 from ksd_jax.target.controls import coefficients, linear_controls
 
 _ROWS, _ROWS_PER_PICK = 2**13, 16  # The size of the subsample that estimates the moments: its minimum, and per pick.
-_UNROLL = 16
+_UNROLL = 64  # As in `stein_aligned`, so that XLA fuses both sums into one pass over the points.
 _SHRINKAGE = 3e-3  # A ridge penalty that keeps the exponential tilt finite when the draws miss part of the target.
 _EACH, _RADIUS = 0.3, 3.0  # The weights in the kernel of each moment, and of the mean squared radius.
 
@@ -58,7 +58,8 @@ class Moments(Module):
             return summands((offset - expected[0]) * scales[0], (offset**2 - expected[1]) * scales[1], *extra)
 
         tables = self.centres.T, self.expected.reshape(2, -1).T, 1 / self.spread.reshape(2, -1).T
-        return coordinate_sums(of_coordinate, points, *tables, *extra, unroll=_UNROLL)
+        # Without the barrier, XLA stores the features before a loop, and reading them is slower than computing them.
+        return coordinate_sums(of_coordinate, points, *lax.optimization_barrier((*tables, *extra)), unroll=_UNROLL)
 
     def squares(self, points: Array, modes: Array) -> Array:
         """The squared norm of each column's features."""
@@ -88,12 +89,14 @@ def debias(problem: Problem, size: int) -> Sample:
     E[s] = 0 and E[x s] = -1.
     """
     rows = geometry.subsample(len(problem.points), max(_ROWS, _ROWS_PER_PICK * size))
-    rows = np.union1d(rows, np.unique(problem.modes, return_index=True)[1])
-    rows = rows[np.concatenate(geometry.typical_rows(problem.points[rows], problem.scores[rows], problem.modes[rows]))]
-    x, s, modes = problem.points[rows], problem.scores[rows], problem.modes[rows]
+    if len(problem.shares) > 1:
+        rows = np.union1d(rows, np.unique(problem.modes, return_index=True)[1])
+    some = [array.take(rows, axis=0) for array in (problem.points, problem.scores, problem.modes)]
+    typical = np.concatenate(geometry.typical_rows(*some))
+    x, s, modes = (array.take(typical, axis=0) for array in some)
     controls = np.hstack(linear_controls(x, s), dtype=np.float64)
     sizes = np.mean(np.abs(controls), axis=0)
-    controls = (controls / np.where(sizes > 0, sizes, 1)).T  # in Fortran order, for BLAS
+    controls = np.divide(controls, np.where(sizes > 0, sizes, 1), out=controls).T  # in Fortran order, for BLAS
 
     def dual(tilt: np.ndarray) -> tuple[float, np.ndarray]:
         exponents = blas.dgemv(1, controls, tilt, trans=1)
@@ -110,14 +113,19 @@ def debias(problem: Problem, size: int) -> Sample:
 def match_moments(sample: Sample) -> Moments:
     """Estimate the moments with Stein control variates, which are exact for a Gaussian however biased the draws."""
     x, s, modes, weights = sample
-    centres = np.stack([np.average(x, 0, weights * (modes == mode)) for mode in range(modes.max() + 1)])
-    x, s, offsets = (np.ascontiguousarray(a.T, np.float64) for a in (x, s, x - centres[modes]))
-    values, controls = np.stack([offsets, offsets**2], axis=1), np.stack(linear_controls(x, s), axis=1)  # (d, 2, N)
-    mean = lambda array: np.einsum("ijn,n->ij", array, weights)[..., None]
-    biases = mean(controls)
-    controls -= biases
-    weighted = (controls * weights).mT
-    expected = mean(values) - coefficients(values @ weighted, controls @ weighted) @ biases
-    spread = np.sqrt(mean((values - expected) ** 2))
+    shares = weights * (modes == np.arange(modes.max() + 1)[:, None])
+    centres, roots = shares @ x / shares.sum(axis=1, keepdims=True), np.sqrt(weights)
+
+    def statistics(x: np.ndarray, s: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and covariance of one coordinate's offset, its square and its two control variates."""
+        offsets = (x := x.astype(np.float64)) - centres[modes]
+        rows = np.array([offsets, offsets**2, *linear_controls(x, s)])
+        rows -= (means := rows @ weights)[:, None]
+        rows *= roots
+        return means, rows @ rows.T
+
+    means, covariances = map(np.array, zip(*map(statistics, x.T, s.T, centres.T), strict=True))
+    shifts = np.einsum("jfc,jc->jf", coefficients(covariances[:, :2, 2:], covariances[:, 2:, 2:]), means[:, 2:])
+    expected, spread = means[:, :2] - shifts, np.sqrt(np.einsum("jff->jf", covariances[:, :2, :2]) + shifts**2)
     arrays = centres, expected.T.ravel(), np.where(spread > 0, spread, 1).T.ravel()
     return Moments(*jax.device_put([array.astype(sample.points.dtype) for array in arrays]))
