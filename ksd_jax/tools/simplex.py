@@ -45,9 +45,7 @@ def _gram(parts: list[Array], scale: Array) -> Array:
     width = -(-count // blocks)
 
     def add(index: Array, total: Array) -> Array:
-        start: tuple[Array, ...] = jnp.minimum(
-            index * width, count - width
-        )  # The last block overlaps the one before it.
+        start = jnp.minimum(index * width, count - width)  # The last block overlaps the one before it.
         *pieces, scales = (lax.dynamic_slice_in_dim(array, start, width, -1) for array in (*parts, scale))
         block = jnp.vstack(pieces) * jnp.where(start + jnp.arange(width) < index * width, 0, scales)
         a, b = block[: rank // 2], block[rank // 2 :]
