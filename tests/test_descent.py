@@ -11,6 +11,7 @@ from oracles import approx, cloud, standard_normal
 from scipy import optimize
 
 import ksd_jax as kj
+from ksd_jax.descent import lbfgs
 
 KERNEL, START = kj.Gaussian(1.0), cloud(30, 2)
 
@@ -39,6 +40,19 @@ def test_lbfgs_converges_to_a_minimum_that_scipy_cannot_improve():
     assert refined.fun == approx(result.history[-1], rel=1e-3)
 
 
+def test_lbfgs_takes_the_directions_of_optax():
+    curvatures = np.logspace(0, 2, START.size).reshape(START.shape)
+    evaluate = lambda x: lbfgs.Iterate(x, jnp.sum(curvatures * x**2) / 2, curvatures * x)
+    step = jax.jit(partial(lbfgs.step, evaluate, reach=1.0, restart=np.False_))
+    directions, unit = optax.scale_by_lbfgs(memory_size=10), lambda x: x / np.linalg.norm(x)
+    old, memory, theirs, update = evaluate(START), lbfgs.init(START), directions.init(START), jax.jit(directions.update)
+    for _ in range(25):  # enough to overwrite the whole memory
+        new, memory, _ = step(old, memory)
+        ascent, theirs = update(old.gradient, theirs, old.points)
+        np.testing.assert_allclose(unit(old.points - new.points), unit(ascent), atol=1e-11)
+        old = new
+
+
 def test_a_restart_at_the_optimum_stays_there():
     first = descend(tolerance=0.0, max_steps=20_000)
     again = descend(first.particles, tolerance=0.0)
@@ -63,6 +77,18 @@ def test_the_default_kernel_follows_the_cloud_from_any_start(start):
     result = kj.descend(standard_normal, start)
     assert np.all(targets.error_ratios(result.particles, targets.gaussian(2).draw) < 1)
     assert result.ksd == approx(kj.ksd(standard_normal, result.particles), rel=1e-9)
+
+
+@pytest.mark.parametrize("start", [START, cloud(6, 4)], ids=["many particles", "few particles"])
+def test_the_final_ksd_has_no_penalty_no_annealing_and_no_program_of_its_own(start, compilations):
+    result = kj.descend(standard_normal, start, annealing=[0.1], max_steps=4)
+    assert not any("discrepancy" in event["fun_name"] for event in compilations)
+    assert result.ksd == approx(kj.ksd(standard_normal, result.particles), rel=1e-10)
+
+
+def test_a_final_ksd_near_the_rounding_error_is_that_of_ksd(float32):
+    result = descend(cloud(100, 1), max_steps=300)
+    assert result.ksd == kj.ksd(standard_normal, result.particles, kernel=KERNEL)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +18,12 @@ _MOST_PROGRAMS = 96
 
 # With these compiler options, a loop of small operations compiles in a third of the time and runs about as fast.
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# By default the code is compiled in 32 parts. Each has a fixed cost, so more parts than cores only waste time.
+_QUICK["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
 if jax.__version_info__ < (0, 11):
     _QUICK["xla_cpu_use_fusion_emitters"] = False
+# XLA splits every sum of over 32 terms into a tree of partial sums, and compiles each level as a function of its own.
+_PLAIN_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 # The number of compiled programs that each jitted function holds in its cache.
 _programs: collections.Counter[Any] = collections.Counter()
@@ -46,20 +51,23 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], quick: bool, **options: Any) -> Any:
+def _jitted(function: Callable[..., Any], quick: bool, short_sums: bool, **options: Any) -> Any:
     """A cached `jit(function)`. With `quick`, the CPU compiler optimises less, so that it finishes sooner."""
-    return jit(function, compiler_options=_QUICK if quick and budget.on_cpu() else None, **options)
+    settings = _QUICK | _PLAIN_SUMS if short_sums else _QUICK
+    return jit(function, compiler_options=settings if quick and budget.on_cpu() else None, **options)
 
 
 def quick_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jit` for a function that usually takes longer to compile than to run, so that it is compiled with less effort.
 
     A caller can pass `quick=False` to get full optimisation for a long computation. Inside another JAX transformation
-    `quick` has no effect, since only the outermost `jit` accepts compiler options.
+    `quick` has no effect, since only the outermost `jit` accepts compiler options. With `short_sums=True` it
+    compiles faster still, but adds terms one after another, so that a long sum has a larger rounding error.
     """
 
-    def call(*args: Any, quick: bool = True, **keywords: Any) -> Any:
-        return _jitted(function, quick and internals.is_outside_traces(), **options)(*args, **keywords)
+    def call(*args: Any, quick: bool = True, short_sums: bool = False, **keywords: Any) -> Any:
+        quick = quick and internals.is_outside_traces()
+        return _jitted(function, quick, quick and short_sums, **options)(*args, **keywords)
 
     return call
 
@@ -70,7 +78,7 @@ def ahead(function: Callable[..., Any], *example: Any, quick: bool) -> Callable[
     The function that is returned waits for the compilation to finish and then runs. XLA releases the GIL while it
     compiles, so the caller can do other work in the meantime.
     """
-    compiled, done = _jitted(function, quick), Future[None]()
+    compiled, done = _jitted(function, quick, False), Future[None]()
     lowered = compiled.lower(*example)
 
     def compile_() -> None:

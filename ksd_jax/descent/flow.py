@@ -26,11 +26,19 @@ _PATIENCE = 10  # A run ends after more than this many consecutive steps without
 _MEASURABLE = 100  # The smallest relative decrease of the loss that counts as progress, in machine epsilons.
 
 
+def host_bandwidth(points: Any) -> Any:
+    """`kernels.bandwidth`, computed with NumPy."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = np.asarray(points, float)
+        return points.dtype.type(np.sqrt(2 * np.var(x - x[0], axis=0).sum()) or 1)
+
+
 class Setting(NamedTuple):
     """Everything that the loss depends on besides the points. L-BFGS restarts whenever this changes."""
 
     kernel: Kernel
     score_scale: Array
+    is_penalised: Array
     length_scale: Array
     covariance: Array | None
     anchor: Any = None  # For minibatches, the reference point of the control variate and the full-data score there.
@@ -125,19 +133,24 @@ class Flow(Module):
     score_scales: Array
     steps_per_stage: Array
     tolerance: Array
+    is_penalised: Array  # whether the loss includes the objective's penalty, if it has one
     may_pause: bool = static(default=False)  # whether the optimiser may leave the points unchanged and move them later
 
     def setting(self, length_scale: Array, covariance: Array | None, stage: Any, anchor: Any, step: Any) -> Setting:
         kernel = self.objective.default_kernel(length_scale) if self.kernel is None else self.kernel
-        return Setting(kernel, self.score_scales[stage], length_scale, covariance, anchor, step)
+        return Setting(kernel, self.score_scales[stage], self.is_penalised, length_scale, covariance, anchor, step)
 
     def start(self, points: Array, layout: Layout) -> State:
-        """The state before step 0, which evaluates the loss and moves nothing."""
-        iterate = Iterate(points, jnp.full((), jnp.inf, points.dtype), jnp.zeros_like(points))
+        """The state before step 0, which evaluates the loss and moves nothing.
+
+        With L-BFGS, NumPy points give a state of NumPy arrays, which needs no compilation.
+        """
+        xp, bandwidth = (np, host_bandwidth) if isinstance(points, np.ndarray) else (jnp, kernels.bandwidth)
+        iterate = Iterate(points, xp.full((), np.inf, points.dtype), xp.zeros_like(points))
         memory = lbfgs.init(points) if self.optimizer is None else self.optimizer[0](points)
-        zero, scales = jnp.int32(0), (kernels.bandwidth(points), self.objective.blank_covariance(points))
+        zero, scales = xp.int32(0), (bandwidth(points), self.objective.blank_covariance(points))
         anchor = self.objective.anchor(points, zero, None)
-        return State(iterate, memory, *scales, anchor, zero, jnp.bool_(True), zero, zero - 1, zero, layout)
+        return State(iterate, memory, *scales, anchor, zero, xp.bool_(True), zero, zero - 1, zero, layout)
 
     def step(self, state: State) -> State:
         """Take one step. A finished state stays as it is."""
@@ -147,7 +160,8 @@ class Flow(Module):
         """Take one step from a state that is still running."""
         old, covariance = state.iterate, state.covariance
         if covariance is not None:
-            covariance = lax.cond(state.restart, lambda: self.objective.covariance(old.points), lambda: covariance)
+            is_due = state.restart & self.is_penalised
+            covariance = lax.cond(is_due, lambda: self.objective.covariance(old.points), lambda: covariance)
         anchor = self.objective.anchor(old.points, state.steps + 1, state.anchor)
         setting = self.setting(state.length_scale, covariance, state.stage, anchor, state.steps + 1)
         evaluate = lambda points: Iterate(points, *self.objective.loss_and_gradient(points, setting))
@@ -251,6 +265,7 @@ def make_flow(
         np.array(score_scales, points.dtype),
         np.int32(steps_per_stage),
         np.array(tolerance, points.dtype),
+        np.True_,
     )
     flow = Flow(objective, bound, None, *jax.device_put(numbers))
     return flow if optimizer is None else _with_optimizer(optimizer, flow, points, layout)

@@ -24,6 +24,7 @@ from ksd_jax.target.density import LogDensity, Target, as_target, evaluate
 from ksd_jax.target.minibatch import Batches, Minibatched, as_batches
 
 _CHECKED = 24  # After a run on minibatches, this many particles are checked with scores from all the data.
+_RESOLVED = 10  # A loss this many times the rounding error of one term gives the KSD to about 0.2%.
 
 _diagonal = quick_jit(pairwise.diagonal)
 
@@ -82,8 +83,8 @@ class OnDensity(flow.Objective):
         if kernel is not None:
             return np.mean(np.asarray(_diagonal(SteinPairs(kernel), (some, scores))), dtype=float)
         # For the default kernel, k_pi(x, x) = |s|^2 + d / l^2. That closed form saves a compilation.
-        x, s = np.asarray(points, float), np.asarray(scores, float)
-        return np.sum(s**2) / len(s) + x.shape[1] / (2 * x.var(axis=0).sum() or 1)
+        s = np.asarray(scores, float)
+        return np.sum(s**2) / len(s) + s.shape[1] / float(flow.host_bandwidth(points)) ** 2
 
 
 class SteinLoss(OnDensity):
@@ -99,7 +100,8 @@ class SteinLoss(OnDensity):
         )
         if not self.is_default:
             return value
-        return value + 2 * dim / setting.length_scale**2 * moments.penalty(points, scores, setting.covariance)
+        weight = jnp.where(setting.is_penalised, 2 * dim / setting.length_scale**2, 0)
+        return value + weight * moments.penalty(points, scores, setting.covariance)
 
 
 def measured(objective: Any, kernel: Kernel | None, points: Array) -> Array:
@@ -107,6 +109,21 @@ def measured(objective: Any, kernel: Kernel | None, points: Array) -> Array:
     return discrepancy(
         objective.target, kernel, points, as_weights(None, points), "particles", batches=objective.batches
     )
+
+
+def _final_ksd(descent: flow.Flow, layout: Layout, record: bool, points: Array) -> Any:
+    """The KSD of the final particles.
+
+    Taking it from the descent's own loss saves a compilation. That loss has a larger rounding error than `measured`,
+    so it is used only if it is well above that error.
+    """
+    objective: Any = descent.objective
+    if objective.batches is None:
+        loss = solver.plain_loss(descent, points, layout, record)
+        rounding = np.finfo(points.dtype).eps * abs(objective.single_draw_loss(descent.kernel, points))
+        if _RESOLVED * rounding < loss < np.inf:
+            return np.sqrt(loss)
+    return measured(objective, descent.kernel, points)
 
 
 def _score_scales(annealing: float | Sequence[float]) -> tuple[float, ...]:
@@ -206,7 +223,7 @@ def descend(
     optimizer = optimizer or (noisy_steps(max_steps) if isinstance(log_density, Minibatched) else None)
     descent = _build(log_density, points, layout, kernel=kernel, optimizer=optimizer, tolerance=tolerance, **schedule)
     run_options: dict[str, Any] = {"trajectory": trajectory, "checkpoint": checkpoint, "progress": progress}
-    measure = partial(measured, descent.objective, descent.kernel)
+    measure = partial(_final_ksd, descent, layout, bool(trajectory))
     return solver.solve(
         descent, points, layout, name="KSD Descent", max_steps=max_steps, measure=measure, **run_options
     )

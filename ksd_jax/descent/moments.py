@@ -38,7 +38,7 @@ def blank_covariance(points: Array) -> Array | None:
             f"With no more particles than dimensions, the default kernel holds the variances up to d = "
             f"{_MOST_DIMENSIONS:,}; here d = {dim:,}. Call `sample`, or pass a kernel, which will shrink the cloud."
         )
-    return jnp.eye(dim, dtype=points.dtype)
+    return points.__array_namespace__().eye(dim, dtype=points.dtype)
 
 
 def covariance(target: Target, points: Array) -> Array:

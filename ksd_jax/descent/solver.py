@@ -21,6 +21,7 @@ from ksd_jax.runs.result import Result, SamplingError, Status
 _WIDEST_FLOAT32 = 1e10
 _TINY = 1e-60  # Samples that all coincide leave independent draws with no error.
 _CHUNK_STEPS, _CHUNK_FLOATS = 256, 2**22
+_SHORT_SUM = 2**13  # If no array of particles or data is larger, sums are accurate enough without a tree.
 
 
 def _take_steps(flow: Flow, state: State, budget: Array, record: bool) -> tuple[State, Array, Array]:
@@ -47,9 +48,19 @@ def _take_steps(flow: Flow, state: State, budget: Array, record: bool) -> tuple[
 _advance = quick_jit(_take_steps, static_argnames="record")
 
 
-def _is_small(points: Array) -> bool:
-    """Whether the problem is so small that full compiler optimisation would cost more time than it saves."""
-    return len(points) ** 2 * (points.shape[1] + 20) < 1.5e7
+def _effort(flow: Flow, points: Array) -> dict[str, bool]:
+    """The options of `quick_jit`. On a small problem, full compiler optimisation would cost more time than it saves."""
+    return {
+        "quick": len(points) ** 2 * (points.shape[1] + 20) < 1.5e7,
+        "short_sums": max(map(np.size, jax.tree.leaves((flow, points)))) <= _SHORT_SUM,
+    }
+
+
+def _start(flow: Flow, points: Array, layout: Layout) -> State:
+    """The state before step 0. For L-BFGS on a small problem it is built on the host, which saves a compilation."""
+    if flow.optimizer is None and _effort(flow, points)["quick"]:
+        return jax.device_put(flow.start(np.asarray(points), layout))  # type: ignore[arg-type]
+    return start(flow, points, layout)
 
 
 class Run(NamedTuple):
@@ -70,25 +81,26 @@ def drive(
     record: bool = False,
 ) -> Run:
     """Step until the flow stops by itself or has taken `max_steps` steps."""
+    effort = _effort(flow, points)
 
     def advance(run: Run, budget: int) -> Run:
         first = int(run.state.steps)
-        state, losses, path = _advance(
-            flow, run.state, np.int32(min(budget, max_steps - first)), record, quick=_is_small(points)
-        )
+        state, losses, path = _advance(flow, run.state, np.int32(min(budget, max_steps - first)), record, **effort)
         taken = int(state.steps) - first
         recorded = (np.concatenate([a, np.asarray(b)[:taken]]) for a, b in ((run.losses, losses), (run.path, path)))
         return Run(state, *recorded)
 
-    run = Run(start(flow, points, layout), np.zeros(0, points.dtype), np.zeros((0, *points.shape), points.dtype))
+    run = Run(_start(flow, points, layout), np.zeros(0, points.dtype), np.zeros((0, *points.shape), points.dtype))
     finished = lambda run: int(run.state.status) != Status.RUNNING or int(run.state.steps) >= max_steps
     return driver.run(stage, advance, run, finished=finished, count=lambda run: len(run.losses), total=max_steps + 1)
 
 
-def _final_loss(flow: Flow, run: Run, record: bool) -> np.ndarray:
-    """Evaluate the final loss again, since the line search may only have estimated it from the slopes."""
-    fresh = start(flow, run.state.iterate.points, run.state.layout)
-    return np.asarray(_advance(flow, fresh, np.int32(1), record, quick=_is_small(fresh.iterate.points))[0].loss)
+def plain_loss(flow: Flow, points: Array, layout: Layout, record: bool) -> np.ndarray:
+    """The loss without annealing or a penalty. It is step 0 of a new run, so the run's compiled loop computes it."""
+    scales, is_penalised = jax.device_put((np.ones_like(flow.score_scales), np.False_))
+    flow = flow.replace(score_scales=scales, is_penalised=is_penalised)
+    effort = _effort(flow, points)
+    return np.asarray(_advance(flow, _start(flow, points, layout), np.int32(1), record, **effort)[0].loss)
 
 
 def solve(
@@ -134,8 +146,9 @@ def solve(
     fault = flow.objective.fault(points, end, status != Status.STEP_LIMIT) if is_whole else None
     discrepancy, relative_error = np.sqrt(np.maximum(run.losses[-1], 0)), None
     if is_whole and not fault:
+        # The last loss of the run will not do, since the line search may only have estimated it from the slopes.
         discrepancy = (
-            np.asarray(measure(end)) if measure else np.sqrt(np.maximum(_final_loss(flow, run, trajectory), 0))
+            np.asarray(measure(end)) if measure else np.sqrt(np.maximum(plain_loss(flow, end, layout, trajectory), 0))
         )
         independent = np.sqrt(max(flow.objective.single_draw_loss(flow.kernel, end), _TINY) / len(end))
         relative_error = discrepancy.dtype.type(discrepancy / independent)
