@@ -25,6 +25,7 @@ from ksd_jax.target.controls import coefficients, linear_controls
 _ROWS, _ROWS_PER_PICK = 2**13, 16  # The size of the subsample that estimates the moments: its minimum, and per pick.
 _UNROLL = 64  # As in `stein_aligned`, so that XLA fuses both sums into one pass over the points.
 _SHRINKAGE = 3e-3  # A ridge penalty that keeps the exponential tilt finite when the draws miss part of the target.
+_LEAST_SPREAD = 1e-4  # A feature that varies less, relative to its size, is taken as constant and is not scaled up.
 _EACH, _RADIUS = 0.3, 3.0  # The weights in the kernel of each moment, and of the mean squared radius.
 
 
@@ -47,30 +48,36 @@ class Moments(Module):
         radius = matmul(jnp.full(dim, (_RADIUS / dim) ** 0.5, errors.dtype), errors[dim:])
         return jnp.vstack([_EACH**0.5 * errors, radius])
 
-    def _sums(self, summands: Callable[..., list[Array]], points: Array, modes: Array, *extra: Array) -> list[Array]:
-        """Sum `summands(first, second, *extra)` over the coordinates, without storing the features.
+    def _sums(self, summands: Callable[..., list[Array]], points: Array, modes: Array, *tables: Array) -> list[Array]:
+        """Sum `summands(offset, *pairs)` over the coordinates, without storing the features.
 
-        `first` and `second` are the standardised deviations of a coordinate and of its square from their expectations.
+        `offset` is a coordinate's distance from its centre. Each table of 2 d numbers gives it a pair: one number for
+        the offset and one for its square.
         """
 
-        def of_coordinate(row: Array, centres: Array, expected: Array, scales: Array, *extra: Array) -> list[Array]:
-            offset = row - (centres[0] if len(centres) == 1 else centres[modes])
-            return summands((offset - expected[0]) * scales[0], (offset**2 - expected[1]) * scales[1], *extra)
+        def of_coordinate(row: Array, centres: Array, *pairs: Array) -> list[Array]:
+            return summands(row - (centres[0] if len(centres) == 1 else centres[modes]), *pairs)
 
-        tables = self.centres.T, self.expected.reshape(2, -1).T, 1 / self.spread.reshape(2, -1).T
-        # Without the barrier, XLA stores the features before a loop, and reading them is slower than computing them.
-        return coordinate_sums(of_coordinate, points, *lax.optimization_barrier((*tables, *extra)), unroll=_UNROLL)
+        # Without the barrier, XLA stores the offsets before a loop, and reading them is slower than computing them.
+        constants = lax.optimization_barrier((self.centres.T, *(table.reshape(2, -1).T for table in tables)))
+        return coordinate_sums(of_coordinate, points, *constants, unroll=_UNROLL)
 
     def squares(self, points: Array, modes: Array) -> Array:
         """The squared norm of each column's features."""
-        each, radius = self._sums(lambda first, second: [first**2 + second**2, second], points, modes)
+
+        def summands(offset: Array, expected: Array, scales: Array) -> list[Array]:
+            first, second = (offset - expected[0]) * scales[0], (offset**2 - expected[1]) * scales[1]
+            return [first**2 + second**2, second]
+
+        each, radius = self._sums(summands, points, modes, self.expected, 1 / self.spread)
         return _EACH * each + _RADIUS / len(points) * radius**2
 
     def products(self, points: Array, modes: Array, other: Array) -> Array:
-        """The inner product of each column's features with the vector `other`."""
-        a, b = _EACH**0.5 * other[:-1].reshape(2, -1)
-        b += (_RADIUS / len(points)) ** 0.5 * other[-1]
-        return self._sums(lambda first, second, a, b: [a * first + b * second], points, modes, a, b)[0]
+        """The inner product of each column's features with the vector `other`, which is a quadratic in the offsets."""
+        radius = (_RADIUS / len(points)) ** 0.5 * other[-1]
+        slopes = (_EACH**0.5 * other[:-1]).at[len(points) :].add(radius) / self.spread
+        quadratic = lambda offset, slopes: [offset * (slopes[0] + slopes[1] * offset)]
+        return self._sums(quadratic, points, modes, slopes)[0] - jnp.sum(slopes * self.expected)
 
 
 class Sample(NamedTuple):
@@ -127,5 +134,5 @@ def match_moments(sample: Sample) -> Moments:
     means, covariances = map(np.array, zip(*map(statistics, x.T, s.T, centres.T), strict=True))
     shifts = np.einsum("jfc,jc->jf", coefficients(covariances[:, :2, 2:], covariances[:, 2:, 2:]), means[:, 2:])
     expected, spread = means[:, :2] - shifts, np.sqrt(np.einsum("jff->jf", covariances[:, :2, :2]) + shifts**2)
-    arrays = centres, expected.T.ravel(), np.where(spread > 0, spread, 1).T.ravel()
+    arrays = centres, expected.T.ravel(), np.where(spread > _LEAST_SPREAD * np.abs(expected), spread, 1).T.ravel()
     return Moments(*jax.device_put([array.astype(sample.points.dtype) for array in arrays]))
