@@ -15,6 +15,8 @@ from ksd_jax import fluctuation, systems
 from ksd_jax.pairwise import grid
 
 TILED_SIZE, CHECKED_ROWS = 40_000, 500
+# The dimension, the degrees of freedom of the tails, and a length scale in place of the default.
+CASES = (2, None, None), (3, None, None), (3, 3, None), (2, None, 0.01), (3, None, 0.5), (3, None, 0.05)
 
 
 def value_and_gradient(x, kernel=None):
@@ -34,17 +36,21 @@ def exact_rows(x, scale, rows):
         return np.asarray(jax.lax.map(lambda a: jax.grad(stein)(a, y), y[rows])) * 2 / len(x) ** 2
 
 
-def ksd(size, dim, tails):
-    rng = np.random.default_rng(0)
+def ksd(size, dim, tails, scale):
+    rng, kernel = np.random.default_rng(0), scale and kj.IMQ(scale)
     x = cloud(size, dim) if tails is None else np.float32(0.3 + rng.standard_t(tails, (size, dim)))
-    first, compiled, _ = value_and_gradient(x)
-    memory, scale, rows = peak_memory_gib(), float(kj.bandwidth(x)), rng.choice(size, CHECKED_ROWS)
-    gradient = jax.jit(jax.grad(lambda x: kj.ksd_squared(log_density, x, kernel=kj.IMQ(scale))))(x)
+    first, compiled, (_, gradient) = value_and_gradient(x, kernel)
+    memory, rows = peak_memory_gib(), rng.choice(size, CHECKED_ROWS)
+    law = "Normal" if tails is None else f"Student, {tails} degrees of freedom"
+    if kernel is None:  # The exact rows hold the length scale fixed.
+        scale = float(kj.bandwidth(x))
+        gradient = jax.jit(jax.grad(lambda x: kj.ksd_squared(log_density, x, kernel=kj.IMQ(scale))))(x)
+    else:
+        law += f", `IMQ({scale})`"
     exact = exact_rows(x, scale, rows)
     error = np.abs(gradient[rows] - exact).max() / np.abs(exact).max()
     grid.plan = lambda *_: None
-    tiled = value_and_gradient(x[:TILED_SIZE])[1] * (size / TILED_SIZE) ** 2
-    law = "normal" if tails is None else f"Student, {tails} degrees of freedom"
+    tiled = value_and_gradient(x[:TILED_SIZE], kernel)[1] * (size / TILED_SIZE) ** 2
     times = f"{first:.1f} s | {compiled:.2f} s | {tiled / compiled:.0f}x"
     return f"| {law} | {dim} | {times} | {memory:.2f} GiB | {error:.0e} |"
 
@@ -68,7 +74,7 @@ if __name__ == "__main__":
         machine(),
         "\n\n| Cloud | d | First call | Compiled | Speed-up over tiles | Peak memory | Error of the gradient |",
     )
-    for dim, tails in ((2, None), (3, None), (3, 3)):
-        print(in_new_process(ksd, 1_000_000, dim, tails), flush=True)
+    for case in CASES:
+        print(in_new_process(ksd, 1_000_000, *case), flush=True)
     for size in (20_000, 80_000):
         print(in_new_process(estimate, size), flush=True)

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from oracles import cloud, lopsided
 
 import ksd_jax as kj
+from ksd_jax import pairwise
 
 pytestmark = pytest.mark.slow
 
@@ -56,13 +57,15 @@ def general_answers():
 
 
 def grid_answers():
-    """Sums that are large enough for the FFT grid, with a few points beyond it."""
-    points = cloud(9001, 1) * np.where(np.arange(9001) % 3000 == 0, 3000, 1)[:, None]
-    normal, kernel = lambda x: -jnp.sum(x**2) / 2, kj.Gaussian(1.0)
-    results = {
-        "ksd": jax.jit(jax.grad(lambda x: kj.ksd_squared(normal, x, kernel=kernel)))(points),
-        "force": kj.systems.simulate(kj.systems.GradientFlow(normal, kernel), points, 0.01, step_size=0.01),
-    }
+    """Sums on the FFT grid: one with a few points beyond it, and one that needs the wide grid."""
+    points = cloud(32_001, 1) * np.where(np.arange(32_001) % 9000 == 0, 3000, 1)[:, None]
+    normal, results = lambda x: -jnp.sum(x**2) / 2, {}
+    gradient = jax.jit(jax.grad(lambda x, kernel: kj.ksd_squared(normal, x, kernel=kernel)))
+    force = jax.jit(lambda x, kernel: pairwise.gradient_sums(kernel, x, x, jnp.ones(len(x)) / len(x)))
+    for scale in (1.0, 0.003):
+        kernel = kj.Gaussian(scale)
+        results[f"ksd {scale}"] = gradient(points, kernel)
+        results[f"force {scale}"] = force(points, kernel)
     return {name: np.asarray(value).tolist() for name, value in results.items()}
 
 

@@ -9,7 +9,7 @@ from oracles import cloud, lopsided, standard_normal
 
 import ksd_jax as kj
 from ksd_jax import pairwise
-from ksd_jax.pairwise import grid, sums, tiles
+from ksd_jax.pairwise import grid, neighbours, splitting, sums, tiles
 
 
 @pytest.fixture
@@ -20,6 +20,22 @@ def small_grids(monkeypatch):
     monkeypatch.setattr(tiles, "_CPU_TILE", 16)
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def wide_grids(small_grids, monkeypatch):
+    """Also compile the wide grids, and use them whenever there is an outlier."""
+    plan = grid.plan
+    monkeypatch.setattr(grid, "plan", lambda *args: plan(*args)._replace(wide_side=96, most_outliers=0))
+    monkeypatch.setattr(grid, "_REMAINDER_COST", 1)
+    monkeypatch.setattr(neighbours, "_CPU_TILE", 4)
+
+
+def wide_cloud(size, dim, seed=0):
+    """Clumps of about one length scale, spread over many, and one far outlier."""
+    points = 8 * cloud(20, dim)[np.arange(size) % 20] + 0.7 * cloud(size, dim, seed + 1)
+    points[7] += 200
+    return points
 
 
 def with_outliers(size, dim, seed=0):
@@ -33,16 +49,18 @@ def assert_close(found, expected, tolerance):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(), rtol=0)
 
 
-@pytest.mark.usefixtures("small_grids")
 @pytest.mark.parametrize(
-    ("dim", "kernel", "oracle"),
+    ("dim", "kernel", "oracle", "is_wide"),
     [
-        (1, kj.IMQ, oracles.imq),
-        (2, kj.Gaussian, oracles.gaussian),
-        pytest.param(3, kj.IMQ, oracles.imq, marks=pytest.mark.slow),
+        (1, kj.IMQ, oracles.imq, False),
+        (2, kj.Gaussian, oracles.gaussian, False),
+        pytest.param(3, kj.IMQ, oracles.imq, False, marks=pytest.mark.slow),
+        pytest.param(2, kj.IMQ, oracles.imq, True, marks=pytest.mark.slow),
     ],
 )
-def test_the_ksd_and_all_its_gradients_match_nested_autodiff(dim, kernel, oracle):
+def test_the_ksd_and_all_its_gradients_match_nested_autodiff(dim, kernel, oracle, is_wide, request):
+    request.getfixturevalue("wide_grids" if is_wide else "small_grids")
+
     def dense(x, scale, factor, centre, w):
         matrix = oracles.stein_matrix(lambda z: standard_normal(z - centre), oracle(scale), x)
         return factor * w @ matrix @ w / w.sum() ** 2
@@ -50,7 +68,7 @@ def test_the_ksd_and_all_its_gradients_match_nested_autodiff(dim, kernel, oracle
     def ours(x, scale, factor, centre, w):
         return kj.ksd_squared(lambda z: standard_normal(z - centre), x, kernel=factor * kernel(scale), weights=w)
 
-    args = with_outliers(110, dim), 1.3, 0.7, 5.1, np.linspace(1, 2, 110)
+    args = (wide_cloud if is_wide else with_outliers)(110, dim), 1.3, 0.7, 5.1, np.linspace(1, 2, 110)
     assert "fft" in str(jax.make_jaxpr(ours)(*args))
     assert_close(*(jax.jit(jax.value_and_grad(f, range(5)))(*args) for f in (ours, dense)), 1e-10)
 
@@ -68,9 +86,25 @@ def test_second_derivatives_and_vmap():
     assert_close(*(jax.jit(jax.vmap(jax.grad(f)))(batch) for f in (ours, dense)), 1e-10)
 
 
-@pytest.mark.usefixtures("small_grids")
-def test_row_sums_between_two_clouds_and_their_derivatives():
-    x, y, weights = with_outliers(70, 2), with_outliers(95, 2, seed=1), cloud(95, 3, seed=2)
+@pytest.mark.slow
+@pytest.mark.usefixtures("wide_grids")
+def test_second_derivatives_and_vmap_of_wide_clouds():
+    ours = lambda x: kj.ksd_squared(standard_normal, x, kernel=kj.IMQ(1.0))
+    dense = lambda x: oracles.stein_matrix(standard_normal, oracles.imq(1.0), x).mean()
+    twice = lambda f: jax.jit(jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)))
+    assert_close(twice(ours)(wide_cloud(50, 1)), twice(dense)(wide_cloud(50, 1)), 1e-9)
+    batch = np.stack([0.3 * cloud(50, 1), wide_cloud(50, 1), 5 * wide_cloud(50, 1)])
+    for found, expected in zip(*(jax.jit(jax.vmap(jax.grad(f)))(batch) for f in (ours, dense)), strict=True):
+        assert_close(found, expected, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("grids", "points"),
+    [("small_grids", with_outliers), pytest.param("wide_grids", wide_cloud, marks=pytest.mark.slow)],
+)
+def test_row_sums_between_two_clouds_and_their_derivatives(grids, points, request):
+    request.getfixturevalue(grids)
+    x, y, weights = points(70, 2), points(95, 2, seed=1), cloud(95, 3, seed=2)
     kernel = kj.Gaussian(0.8) + 0.5 * kj.IMQ(2.0)
     pair = lambda a, b: oracles.gaussian(0.8)(a, b) + 0.5 * oracles.imq(2.0)(a, b)
     dense = lambda x, y, w: jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(x, y) @ w
@@ -79,9 +113,10 @@ def test_row_sums_between_two_clouds_and_their_derivatives():
     assert_close(both(ours)(x, y, weights), both(dense)(x, y, weights), 1e-10)
 
 
-@pytest.mark.usefixtures("small_grids")
-def test_the_force_of_ksd_descent():
-    x = with_outliers(70, 2) - 5
+@pytest.mark.parametrize(("grids", "points"), [("small_grids", with_outliers), ("wide_grids", wide_cloud)])
+def test_the_force_of_ksd_descent(grids, points, request):
+    request.getfixturevalue(grids)
+    x = points(70, 2) - 5
     kernel = kj.kernels.bind(kj.stein_kernel(standard_normal, kj.Gaussian(1.0)), x)
     expected = jax.jit(jax.grad(lambda x: oracles.stein_matrix(standard_normal, oracles.gaussian(1.0), x).sum() / 2))(x)
     assert grid.plan(kernel, x, x)
@@ -114,6 +149,44 @@ def test_float32_with_the_default_kernel_at_the_sizes_that_choose_the_grid(size,
     for ours, exact in zip(found, jax.jit(evaluate)(np.float64(x)), strict=True):
         assert np.linalg.norm(ours - exact) < 1e-5 * np.linalg.norm(exact)
     jax.clear_caches()
+
+
+@pytest.mark.slow
+def test_float32_with_a_narrow_kernel_at_a_size_that_compiles_the_wide_grid(float32):
+    x, rows = np.float32(0.3 + cloud(40_000, 2)), np.arange(50)
+    gradient = jax.jit(jax.grad(lambda x, scale: kj.ksd_squared(standard_normal, x, kernel=kj.IMQ(scale))))
+    placed = jax.jit(lambda k: grid.placed(grid.plan(k, x, x), k, x, lambda box: jnp.mean(box.holds(x))))
+
+    def exact_row(point, scale):  # The Stein kernel of IMQ and a standard normal, in closed form.
+        u = jnp.sum((point - x) ** 2, axis=1) / scale**2
+        root = (1 + u) ** -0.5
+        return 2 * jnp.mean(root * (x @ point) + root**3 * (2 / scale**2 - u) - 3 * u * root**5 / scale**2) / len(x)
+
+    for scale in np.float32([0.5, 0.1, 0.03, 0.003]):
+        assert placed(kj.IMQ(scale)) > 0.99
+        found = np.asarray(gradient(x, scale))[rows]
+        with jax.enable_x64(True):
+            expected = jax.vmap(jax.grad(exact_row), (0, None))(np.float64(x[rows]), float(scale))
+        assert_close(found, np.asarray(expected), tiles._TOLERANCE)
+
+
+@pytest.mark.parametrize("kernel", [kj.IMQ(), kj.IMQ(power=1.5), kj.Gaussian()])
+def test_the_two_parts_of_every_level_add_up_to_the_kernel(kernel):
+    ladder = splitting.ladder(jax.tree.structure(kernel), np.dtype(np.float32))
+    distances = np.r_[0, np.geomspace(0.01, splitting.LONGEST, 300)]
+    u = (distances / np.float64(ladder.density[:, None])) ** 2
+    remainders = jax.vmap(lambda level, u: splitting.Remainder.of(kernel, level).profile(u))(ladder, u)
+    assert len(ladder.density) > 0.8 * splitting.NUM_LEVELS
+    np.testing.assert_allclose(
+        ladder.amplitudes @ splitting.gaussians(distances).T + remainders, kernel.profile(u), atol=3e-7
+    )
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_the_hilbert_curve_moves_to_an_adjacent_cell_at_every_step(dim):
+    cells = np.indices((8,) * dim).reshape(dim, -1).T
+    path = cells[np.argsort(jax.jit(neighbours.hilbert_keys)((cells + 0.5) / 8))]
+    assert np.all(np.abs(np.diff(path, axis=0)).sum(axis=1) == 1)
 
 
 def test_only_sums_that_the_grid_holds_and_speeds_up_go_there():

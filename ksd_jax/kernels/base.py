@@ -138,7 +138,7 @@ class Sum(Kernel):
         forms = [(c, form) for c, kernel in self.parts if (form := kernel.stationary()) is not None]
         if len(forms) < len(self.parts) or (len(forms) > 1 and any(form.scores for _, form in forms)):
             return None
-        return Stationary(tuple((c * own, term) for c, form in forms for own, term in form.terms), forms[0][1].scores)
+        return forms[0][1]._replace(terms=tuple((c * own, term) for c, form in forms for own, term in form.terms))
 
     def terms(self) -> tuple[tuple[Scalar, Kernel], ...]:
         return self.parts

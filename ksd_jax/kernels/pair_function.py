@@ -16,10 +16,14 @@ class Stationary(NamedTuple):
         terms: Pairs of a coefficient and a radial kernel whose only parameter is its length scale.
         scores: Maps points to their scores. If it is given, the pair function is the Stein kernel of the sum of the
             terms. Otherwise it is that sum itself.
+        rebuilt: Maps a kernel to the pair function that has it in place of the sum of the terms.
+        is_fitted: Whether the length scales come from the spread of the cloud, so that few points lie many of them out.
     """
 
     terms: tuple[tuple[Scalar, Any], ...]
     scores: Callable[[PyTree], Array] | None = None
+    rebuilt: Callable[[Any], "PairFunction"] = lambda kernel: kernel
+    is_fitted: bool = False
 
 
 class PairFunction(Module):

@@ -27,6 +27,9 @@ The methods in O(N) time:
 
 - `grid`: convolution by FFT on a regular grid, in up to three dimensions. `totals` and `rows` choose it automatically.
 - `splines`: the B-splines that transfer values between the points and that grid.
+- `splitting`: a kernel as a smooth part, which the grid resolves, and a remainder of short range.
+- `convolution`: the FFT that applies the smooth part.
+- `neighbours`: the order of the points and the choice of tiles for summing the remainder.
 - `chebyshev`: polynomial interpolation of any smooth kernel, in one or two dimensions.
 - `chebyshev_degree`: the choice of the degree of that interpolation.
 """

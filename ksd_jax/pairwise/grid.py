@@ -2,16 +2,17 @@
 
 The weights of the points are spread onto a regular grid with B-splines, convolved with the kernel by FFT, and
 interpolated back to the points. This is the smooth particle-mesh method of Essmann et al. (1995). For a Stein kernel,
-the Stein operator (s + grad) is applied to the splines instead of the kernel. That takes d fields, one for each
-component of the operator, and no derivative of the kernel.
+the Stein operator (s + grad) is applied to the splines that spread the weights, and to the convolved field. That takes
+d fields, one for each component of the operator, and one for their divergence.
 
-The spacing of the grid is a fixed fraction of the kernel's length scale, so the accuracy is known at compile time and
-does not depend on the cloud. The grid is centred on the bulk of the cloud. Points outside it, called outliers, are
-summed directly by tiles, at a cost of O(N) each.
+The spacing of the grid is a known fraction of the kernel's length scale, so the accuracy does not depend on the cloud.
+The grid is centred on the bulk of the cloud. Points outside it, called outliers, are summed directly by tiles, at a
+cost of O(N) each. If there would be many, a wide grid takes over. It has more nodes, and it may be too coarse for the
+kernel's peak. `splitting` then leaves a remainder of short range, which is summed over neighbouring tiles.
 """
 
-import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,43 +21,32 @@ import numpy as np
 from jax import Array, lax
 from scipy import fft
 
-from ksd_jax.core import budget, precision
+from ksd_jax.core import budget
 from ksd_jax.core.pytree import PyTree
-from ksd_jax.kernels import PairFunction, matmul
-from ksd_jax.pairwise import splines
-from ksd_jax.pairwise.tiles import map_rows, positions
+from ksd_jax.kernels import PairFunction, Sum, matmul
+from ksd_jax.pairwise import convolution, neighbours, splines, splitting
+from ksd_jax.pairwise.splitting import Level
+from ksd_jax.pairwise.tiles import any_in_batch, either, map_rows, positions
 
 _SIDES = {1: (256, 1024), 2: (96, 1024), 3: (48, 80)}  # By dimension, the fewest and the most nodes along an axis.
+_WIDEST = {1: splitting.LONGEST, 2: 2048, 3: 160}  # The most for a wide grid, limited by rounding and memory.
+_WIDE_NODES = 12  # The nodes of a wide grid for each point, which balance the costs of its FFT and of the remainder.
 # The cost model, in units of one pair of the direct sum. The grid has a cost for each point, for each node that a
 # point's spline covers, and for each node of the zero-padded FFT. Its fixed cost is far larger on an accelerator.
 _POINT_COST, _SPLINE_COST, _FFT_COST, _FIXED_COST, _LAUNCH_COST = 200, 2.5, 25, 2e6, 2.5e8
+# The cost of a pair within reach relative to a pair with an outlier, allowing for the other pairs of the same tiles.
+_REMAINDER_COST = 7
 _GAIN = 2  # The smallest predicted speed-up that justifies compiling the grid as well as the tiles.
+_WIDE_GAIN = 500  # The smallest direct sum, in fixed costs, that justifies compiling a wide grid too.
 _SAMPLE = 1024  # The most points that are used to locate the bulk of the cloud.
-
-
-def _profile(structure: Any, density: float = 1.0) -> splines.Profile:
-    """The profile of the kernel with this pytree structure, as a NumPy function, at length scale `density`."""
-
-    def profile(squares: np.ndarray) -> np.ndarray:
-        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-        with jax.core.eval_context(), no_mesh, precision.float64():
-            return np.asarray(jax.jit(structure.unflatten([1.0]).profile)(squares / density**2))
-
-    return profile
-
-
-@functools.cache
-def _density(structure: Any, dtype: np.dtype) -> float | None:
-    return splines.density(_profile(structure), dtype)
-
-
-@functools.lru_cache(maxsize=4)
-def _spectrum(structure: Any, density: float, dim: int, side: int, dtype: np.dtype) -> np.ndarray:
-    return splines.spectrum(_profile(structure, density), dim, side, dtype)
 
 
 def _coefficients(pairs: Any) -> list[Any]:
     return [coefficient for coefficient, _ in pairs.stationary().terms]
+
+
+def _kernels(pairs: Any) -> list[Any]:
+    return [kernel for _, kernel in pairs.stationary().terms]
 
 
 class Plan(NamedTuple):
@@ -64,11 +54,15 @@ class Plan(NamedTuple):
 
     Attributes:
         side: The number of nodes along each axis, which is the same for all the grids.
-        densities: For each term, the number of nodes per length scale.
+        levels: For each term, the level that needs no remainder.
+        wide_side: The side of the wide grids, or 0 if they are not worth compiling.
+        most_outliers: The share of outliers beyond which the wide grids are cheaper.
     """
 
     side: int
-    densities: tuple[float, ...]
+    levels: tuple[Level, ...]
+    wide_side: int
+    most_outliers: float
 
 
 def plan(pairs: PairFunction, x: PyTree, y: PyTree, columns: int = 1, uses: float = 1) -> Plan | None:
@@ -80,44 +74,96 @@ def plan(pairs: PairFunction, x: PyTree, y: PyTree, columns: int = 1, uses: floa
     if dim > 3 or (form := pairs.stationary()) is None:
         return None
     touched, (fewest, most) = splines.order(dtype) ** dim, _SIDES[dim]
-    points = (rows + count) / 2
+    points, direct = (rows + count) / 2, rows * count * uses
+    channels, fixed = columns * (dim if form.scores else 1), _FIXED_COST if budget.on_cpu() else _LAUNCH_COST
     # At this side, the FFT takes about a quarter of the time.
     affordable = (points * touched * _SPLINE_COST / (3 * _FFT_COST)) ** (1 / dim) / 2
     side = fft.next_fast_len(int(np.clip(affordable, fewest * splines.order(dtype) / 8, most)), real=True)
-    channels = columns * (dim if form.scores else 1)
-    cost = len(form.terms) * (
-        points * _POINT_COST + channels * (points * touched * _SPLINE_COST + (2 * side) ** dim * _FFT_COST)
-    )
-    if _GAIN * (cost + (_FIXED_COST if budget.on_cpu() else _LAUNCH_COST)) > rows * count * uses:
+    transforms = lambda side: len(form.terms) * channels * (2 * side) ** dim * _FFT_COST
+    cost = len(form.terms) * points * (_POINT_COST + channels * touched * _SPLINE_COST) + transforms(side)
+    if _GAIN * (cost + fixed) > direct:
         return None
-    densities = tuple(_density(jax.tree.structure(kernel), dtype) for _, kernel in form.terms)
-    return None if None in densities else Plan(side, densities)  # type: ignore[arg-type]
+    levels = tuple(splitting.finest(jax.tree.structure(kernel), dtype) for kernel in _kernels(pairs))
+    if not all(levels):
+        return None
+    wide_side = fft.next_fast_len(int(np.clip((_WIDE_NODES * points) ** (1 / dim), side, _WIDEST[dim])), real=True)
+    is_worthwhile = not form.is_fitted and direct > max(_WIDE_GAIN * fixed, _GAIN * transforms(wide_side))
+    return Plan(side, levels, wide_side * is_worthwhile, transforms(wide_side) / direct)  # type: ignore[arg-type]
+
+
+def placed(plan: Plan, pairs: PairFunction, points: PyTree, compute: Callable[["PlacedGrid"], PyTree]) -> PyTree:
+    """Call `compute` with the grids that suit the cloud. If there are wide ones, both cases are compiled."""
+    box = PlacedGrid.over(plan.side, plan.levels, pairs, points)
+    is_wide = plan.wide_side > 0 and any_in_batch(jnp.mean(~box.holds(points), dtype=float) > plan.most_outliers)
+    return either(is_wide, lambda is_wide: compute(_wide(plan, pairs, points) if is_wide else box))
+
+
+def _wide(plan: Plan, pairs: PairFunction, points: PyTree) -> "PlacedGrid":
+    """The wide grids at the spacing that leaves the least direct work, for the outliers and the remainder together."""
+    x, kernels = lax.stop_gradient((positions(points), _kernels(pairs)))
+    ladders = [splitting.ladder(jax.tree.structure(kernel), x.dtype) for kernel in kernels]
+    spacings = [
+        kernel.length_scale / jnp.asarray(ladder.density) for kernel, ladder in zip(kernels, ladders, strict=True)
+    ]
+    least, some = jnp.min(jnp.stack([own[0] for own in spacings])), x[:: -(-len(x) // _SAMPLE)]
+    distances = jnp.linalg.norm((some[::2, None] - some[1::2]) / least, axis=-1) * least
+
+    def at(factor: Array) -> PlacedGrid:
+        rungs = (jnp.sum(own[:-1] < 0.99 * factor * least) for own in spacings)
+        levels = tuple(Level(*(jnp.asarray(field)[k] for field in own)) for own, k in zip(ladders, rungs, strict=True))
+        return PlacedGrid.over(plan.wide_side, levels, pairs, points)
+
+    def cost(factor: Array) -> Array:
+        box: Any = at(factor)
+        outside, close = (jnp.mean(flags, dtype=x.dtype) for flags in (~box.holds(points), distances < box.reach))
+        adjacent = 3 ** x.shape[1] * neighbours.tile_limit() / len(x)  # However short the reach, these tiles touch.
+        return 2 * outside + _REMAINDER_COST * close + jnp.where(box.reach > 0, adjacent, 0)
+
+    factors = jnp.asarray(splitting.COARSENING ** np.arange(splitting.NUM_LEVELS), x.dtype)
+    return at(factors[jnp.argmin(lax.map(cost, factors))])
 
 
 class PlacedGrid(NamedTuple):
-    """The grids of a `Plan`, centred on a cloud."""
+    """Grids with one `Level` for each term of the kernel, centred on a cloud."""
 
-    plan: Plan
+    side: int
+    levels: tuple[Level, ...]
     centre: Array
     radius: Array  # Half the side of the cube that the grids of all the terms cover.
+    reach: Array | None  # The range of the remainder, or None if it is known that there is none.
 
     @classmethod
-    def over(cls, plan: Plan, pairs: Any, points: PyTree) -> "PlacedGrid":
+    def over(cls, side: int, levels: tuple[Level, ...], pairs: Any, points: PyTree) -> "PlacedGrid":
         """Centre the grids on the bulk of the cloud or, along an axis where that does not fit, on its median."""
-        x, terms = lax.stop_gradient(positions(points)), pairs.stationary().terms
-        spacings = [kernel.length_scale / density for (_, kernel), density in zip(terms, plan.densities, strict=True)]
-        radius = (plan.side - splines.order(x.dtype) - 2) / 2 * lax.stop_gradient(jnp.min(jnp.asarray(spacings)))
+        x, terms = lax.stop_gradient(positions(points)), zip(_kernels(pairs), levels, strict=True)
+        spacings = lax.stop_gradient(
+            jnp.asarray([kernel.length_scale / level.density for kernel, level in terms], x.dtype)
+        )
+        radius, reaches = (side - splines.order(x.dtype) - 2) / 2 * jnp.min(spacings), [own.reach for own in levels]
+        reach = jnp.max(spacings * jnp.stack(reaches)) if isinstance(reaches[0], Array) else None
         some = jnp.sort(x[:: -(-len(x) // _SAMPLE)], axis=0)
         low, median, high = (some[int(level * (len(some) - 1))] for level in (0.002, 0.5, 0.998))
-        return cls(plan, jnp.where(high - low < 2 * radius, (low + high) / 2, median), radius.astype(x.dtype))
+        return cls(side, levels, jnp.where(high - low < 2 * radius, (low + high) / 2, median), radius, reach)
+
+    def remainder(self, pairs: Any) -> PairFunction:
+        """The part of the pair function that the grids leave out."""
+        parts = map(splitting.Remainder.of, _kernels(pairs), self.levels)
+        return pairs.stationary().rebuilt(Sum(tuple(zip(_coefficients(pairs), parts, strict=True))))
 
     def holds(self, points: PyTree) -> Array:
         """For each point, whether it lies inside the grid."""
         return jnp.all(jnp.abs(positions(points) - self.centre) <= self.radius, axis=1)
 
     def outliers_first(self, points: PyTree) -> tuple[Array, Array]:
-        """A permutation that moves the points outside the grid to the front, and the number of those points."""
+        """A permutation that moves the points outside the grid to the front, and the number of those points.
+
+        If there is a remainder, it also puts the other points next to their neighbours.
+        """
         outside = ~self.holds(points)
+        if self.reach is not None:
+            unit = lax.stop_gradient(positions(points) - self.centre) / (2 * self.radius) + 0.5
+            keys = jnp.where(outside, -1, neighbours.hilbert_keys(unit))
+            return jnp.argsort(keys, stable=False).astype(jnp.int32), jnp.sum(outside, dtype=jnp.int32)
         index, earlier = lax.iota(jnp.int32, len(outside)), jnp.cumsum(outside, dtype=jnp.int32)
         ranks = jnp.where(outside, earlier - 1, earlier[-1] + index - earlier)
         return jnp.zeros_like(index).at[ranks].set(index, unique_indices=True), earlier[-1]
@@ -134,33 +180,20 @@ class PlacedGrid(NamedTuple):
         """Spread the weights of the points y onto the nodes. With scores, the Stein operator is applied as well."""
         z = self._scaled(y, spacing)
         if scores is None:
-            return splines.spread(z, weights, None, self.plan.side)
-        return splines.spread(z, weights, spacing * scores, self.plan.side) / spacing
-
-    def _convolved(self, kernel: Any, density: float, masses: Array) -> Array:
-        """Convolve each channel of the masses with the kernel. Zero padding keeps the FFT from wrapping around."""
-        side, dim = self.plan.side, len(self.centre)
-        spectrum = _spectrum(jax.tree.structure(kernel), density, dim, side, masses.dtype)
-
-        def convolve(channel: Array) -> Array:
-            return jnp.fft.irfftn(jnp.fft.rfftn(channel, (2 * side,) * dim) * spectrum)[(slice(side),) * dim]
-
-        return jnp.moveaxis(lax.map(convolve, jnp.moveaxis(masses, -1, 0)), 0, -1)
+            return splines.spread(z, weights, None, self.side)
+        return splines.spread(z, weights, spacing * scores, self.side) / spacing
 
     def _read(self, field: Array, spacing: Any, x: PyTree, scores: Array | None) -> Array:
-        """Interpolate a field at the points x. With scores, apply the Stein operator to it there."""
+        """Interpolate a field at the points x. With scores, apply the Stein operator to `convolution.vectors`."""
         z = self._scaled(x, spacing)
-        dim = z.shape[1]
 
         def block(rows: tuple[Array, Array | None]) -> Any:
             z, scores = rows
-            values = splines.derivatives(int(scores is not None), field, z)
+            values = splines.derivatives(0, field, z).reshape(len(z), -1)
             if scores is None:
-                return values.reshape(len(z), -1)
-            values = values.reshape(len(z), 2**dim, dim, -1)
-            return sum(
-                scores[:, k, None] * values[:, 0, k] + values[:, 2 ** (dim - 1 - k), k] / spacing for k in range(dim)
-            )
+                return values
+            *components, divergence = jnp.split(values, z.shape[1] + 1, axis=1)
+            return sum((scores[:, k, None] * own for k, own in enumerate(components)), divergence / spacing)
 
         return map_rows(block, (z, scores), splines.block_rows(z, field.shape[-1]))
 
@@ -168,13 +201,14 @@ class PlacedGrid(NamedTuple):
         """For each term, without its coefficient, the field that `sources` spreads from y and `readers` reads at x."""
         reading, spreading, terms = readers.stationary(), sources.stationary(), []
         x_scores, y_scores = (form.scores and form.scores(z) for form, z in ((reading, x), (spreading, y)))
-        for (_, reader), (_, source), density in zip(reading.terms, spreading.terms, self.plan.densities, strict=True):
-            field = self._convolved(source, density, self._masses(source.length_scale / density, y, y_scores, weights))
-            terms.append(self._read(field, reader.length_scale / density, x, x_scores))
+        for (_, reader), (_, source), level in zip(reading.terms, spreading.terms, self.levels, strict=True):
+            masses = self._masses(source.length_scale / level.density, y, y_scores, weights)
+            field = (convolution.scalars if x_scores is None else convolution.vectors)(level, masses)
+            terms.append(self._read(field, reader.length_scale / level.density, x, x_scores))
         return terms
 
     def matvec(self, pairs: PairFunction, x: PyTree, y: PyTree, weights: Array) -> Array:
-        """sum_j k(x_i, y_j) w_j, which is valid for the x_i inside the grid.
+        """sum_j k(x_i, y_j) w_j without the remainder, which is valid for the x_i inside the grid.
 
         The weights have shape (m,) or (m, p), and must be zero for the y_j outside the grid.
         """
@@ -186,17 +220,17 @@ class PlacedGrid(NamedTuple):
         """The (R, R) weighted sums over pairs between the (R, N, d) clouds. All points must be inside the grid."""
         form = pairs.stationary()
 
-        def of_term(kernel: Any, density: float) -> Array:
+        def of_term(kernel: Any, level: Level) -> Array:
             def spread(cloud: tuple[Array, Array]) -> Array:
                 scores = form.scores(cloud[0]) if form.scores else None
-                return self._masses(kernel.length_scale / density, cloud[0], scores, cloud[1][:, None])
+                return self._masses(kernel.length_scale / level.density, cloud[0], scores, cloud[1][:, None])
 
             masses = lax.map(spread, (clouds, weights))
-            row = lambda own: matmul(masses.reshape(len(clouds), -1), self._convolved(kernel, density, own).ravel())
+            row = lambda own: matmul(masses.reshape(len(clouds), -1), convolution.scalars(level, own).ravel())
             return lax.map(row, masses)
 
-        terms = zip(form.terms, self.plan.densities, strict=True)
-        return sum(coefficient * of_term(kernel, density) for (coefficient, kernel), density in terms)
+        terms = zip(form.terms, self.levels, strict=True)
+        return sum(coefficient * of_term(kernel, level) for (coefficient, kernel), level in terms)
 
     def total(self, moving: PyTree, fixed: PyTree) -> tuple[Any, Any]:
         """From two equal copies of `(pairs, points, weights)`, a surrogate for sum_ij w_i w_j k_ij, and that sum.

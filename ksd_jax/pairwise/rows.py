@@ -12,7 +12,8 @@ from ksd_jax.core import budget, devices
 from ksd_jax.core.pytree import PyTree
 from ksd_jax.kernels import PairFunction, matmul, radial
 from ksd_jax.kernels.factored import middle
-from ksd_jax.pairwise import grid, sweeps
+from ksd_jax.pairwise import grid, neighbours, sweeps
+from ksd_jax.pairwise.neighbours import Boxes
 from ksd_jax.pairwise.tiles import any_in_batch, guarded, map_rows, positions, split, split_weights, tile_limit
 from ksd_jax.pairwise.triangle import at, walk
 
@@ -79,6 +80,44 @@ def _products(exact: bool, pairs: PairFunction, x: PyTree, y: PyTree, weights: A
     return devices.add_shares(one_share, (pairs, x, weights.reshape(count, -1))).reshape(weights.shape)
 
 
+def _add_tiles(
+    pairs: PairFunction, reduce_tile: TileSum, sums: PyTree, rows: PyTree, tile: Callable, chosen: Array
+) -> PyTree:
+    """Add to the sums of some rows the shares of the chosen tiles. `tile(j)` gives the columns and their weights.
+
+    Reverse mode needs loops of fixed length. So the chosen tiles come first, and groups of the others are skipped.
+    """
+    side, length = math.isqrt(len(chosen) - 1) + 1, jnp.sum(chosen)
+    (columns,), steps = jnp.nonzero(chosen, size=side**2), jnp.arange(side**2).reshape(side, side)
+
+    def visit(sums: PyTree, steps: Array) -> tuple[PyTree, None]:
+        def add() -> PyTree:
+            if steps.ndim:
+                return lax.scan(jax.checkpoint(visit, prevent_cse=False), sums, steps)[0]
+            share = reduce_tile(partial(pairs.gram, exact=True), rows, *tile(columns[steps]))
+            return jax.tree.map(lambda total, own: total + jnp.where(steps < length, own, 0), sums, share)
+
+        return lax.cond(any_in_batch(steps.ravel()[0] < length), add, lambda: sums), None
+
+    return visit(sums, steps)[0]
+
+
+def _with_remainder(
+    box: grid.PlacedGrid, pairs: PairFunction, reduce_tile: TileSum, sums: PyTree, x: PyTree, y: PyTree, weights: Array
+) -> PyTree:
+    """Add the part of the sums that the grid leaves out. Both clouds must be in the order of `outliers_first`."""
+    limit = min(tile_limit(pairs, x, True), neighbours.tile_limit())
+    tiles, boxes = (split(y, limit), split_weights(weights, limit)), Boxes.of(positions(y), box.holds(y), limit)
+
+    def complete(remainder: PairFunction, tiles: PyTree, boxes: Boxes, reach: Array, block: PyTree) -> PyTree:
+        rows, is_inside, sums = block
+        chosen = boxes.within(reach, Boxes.of(positions(rows), is_inside, limit))
+        return _add_tiles(remainder, reduce_tile, sums, rows, partial(at, tiles), chosen)
+
+    in_blocks = lambda rows, *shared: map_rows(partial(complete, *shared), rows, limit)
+    return devices.map_shares(in_blocks, (x, box.holds(x), sums), box.remainder(pairs), tiles, boxes, box.reach)
+
+
 def _on_grid(
     plan: grid.Plan, pairs: PairFunction, reduce_tile: TileSum, read: Callable, x: PyTree, y: PyTree, weights: Array
 ) -> PyTree:
@@ -87,36 +126,34 @@ def _on_grid(
     `read(matvec, x)` must compute the sums from `matvec(x)`, the grid's approximation of sum_j k(x_i, y_j) w_j. Points
     outside the grid are moved to the front, and the tiles that contain any of them are summed directly.
     """
-    box, limit = grid.PlacedGrid.over(plan, pairs, y), tile_limit(pairs, x, True)
-    (row_order, far_rows), (column_order, far_columns) = box.outliers_first(x), box.outliers_first(y)
-    x, (y, weights) = (
-        jax.tree.map(lambda array, order=order: array[order], cloud)
-        for cloud, order in ((x, row_order), ((y, weights), column_order))
-    )
-    is_far = (jnp.arange(len(weights)) < far_columns).reshape(-1, *(1,) * (weights.ndim - 1))
-    inner = read(lambda x: box.matvec(pairs, x, y, jnp.where(is_far, 0, weights)), x)
-    tiles = split(y, limit), *(split_weights(w, limit) for w in (weights, weights * is_far))
+    limit, take = tile_limit(pairs, x, True), lambda cloud, order: jax.tree.map(lambda array: array[order], cloud)
+    is_far = lambda count: (jnp.arange(len(weights)) < count).reshape(-1, *(1,) * (weights.ndim - 1))
+
+    def inside(box: grid.PlacedGrid) -> PyTree:
+        row_order, far_rows = box.outliers_first(x)
+        column_order, far_columns = (row_order, far_rows) if x is y else box.outliers_first(y)
+        rows, columns = take(x, row_order), take(y, column_order)
+        masses = jnp.where(is_far(far_columns), 0, take(weights, column_order))
+        sums = read(lambda rows: box.matvec(pairs, rows, columns, masses), rows)
+        if box.reach is not None:
+            sums = _with_remainder(box, pairs, reduce_tile, sums, rows, columns, masses)
+        return sums, row_order, column_order, (far_rows, far_columns)
+
+    inner, row_order, column_order, far = grid.placed(plan, pairs, y, inside)
+    columns, masses = take((y, weights), column_order)
+    tiles = split(columns, limit), *(split_weights(w, limit) for w in (masses, masses * is_far(far[1])))
 
     def complete(pairs: PairFunction, tiles: PyTree, far: PyTree, block: tuple[PyTree, Array, PyTree]) -> PyTree:
         (rows, index, sums), (columns, all_weights, far_weights), (far_rows, far_columns) = block, tiles, far
         # If any row of this block is outside the grid, the whole block is summed directly over all the columns.
         is_direct = index[0] < far_rows
-        needed = jnp.where(is_direct, len(all_weights), -(-far_columns // all_weights.shape[1]))
-
-        def add(sums: PyTree, j: Array) -> PyTree:
-            w = jnp.where(is_direct, at(all_weights, j), at(far_weights, j))
-            return jax.tree.map(jnp.add, sums, reduce_tile(partial(pairs.gram, exact=True), rows, at(columns, j), w))
-
-        def visit(sums: PyTree, j: Array) -> tuple[PyTree, None]:
-            return lax.cond(any_in_batch(j < needed), add, lambda sums, _: sums, sums, j), None
-
+        chosen = is_direct | (jnp.arange(len(all_weights)) * all_weights.shape[1] < far_columns)
+        tile = lambda j: (at(columns, j), jnp.where(is_direct, at(all_weights, j), at(far_weights, j)))
         sums = jax.tree.map(lambda array: jnp.where(is_direct, 0, array), sums)
-        scan = lambda: lax.scan(jax.checkpoint(visit, prevent_cse=False), sums, jnp.arange(len(all_weights)))[0]
-        return lax.cond(any_in_batch(needed > 0), scan, lambda: sums)
+        return _add_tiles(pairs, reduce_tile, sums, rows, tile, chosen)
 
     in_blocks = lambda rows, *shared: map_rows(partial(complete, *shared), rows, limit)
-    rows = x, jnp.arange(len(positions(x))), inner
-    sums = devices.map_shares(in_blocks, rows, pairs, tiles, (far_rows, far_columns))
+    sums = devices.map_shares(in_blocks, (take(x, row_order), jnp.arange(len(row_order)), inner), pairs, tiles, far)
     return jax.tree.map(lambda array: jnp.zeros_like(array).at[row_order].set(array, unique_indices=True), sums)
 
 

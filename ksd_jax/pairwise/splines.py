@@ -22,10 +22,7 @@ from ksd_jax.core import budget
 from ksd_jax.core.process import isolated
 from ksd_jax.pairwise.tiles import split, split_weights
 
-Profile = Callable[[np.ndarray], np.ndarray]  # A radial kernel as a function of the squared distance, in float64.
-
-_GROUP = 2**14  # The most points whose masses are added into one running total.
-_DENSITIES = 2 * 1.1 ** np.arange(24)  # The numbers of nodes per length scale that `density` tries.
+_GROUP = 2**14  # The points whose masses are added into one running total, unless the grid is far larger.
 
 
 def order(dtype: Any) -> int:
@@ -105,12 +102,13 @@ def spread(z: Array, weights: Array, scores: Array | None, side: int) -> Array:
         return lax.scatter_add(field, starts, values.reshape(len(starts), -1), numbers, mode="promise_in_bounds"), None
 
     # Each group of points is summed separately. In a single running total, small weights would be lost to rounding.
-    empty, limit = jnp.zeros(side**dim * channels, z.dtype), min(block_rows(z, channels), _GROUP)
+    empty, size = jnp.zeros(side**dim * channels, z.dtype), max(_GROUP, side**dim // 64)
+    limit = min(block_rows(z, channels), size)
 
     def add_group(field: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
         return field + lax.scan(add, empty, (*split(group[:2], limit), split_weights(group[2], limit)))[0], None
 
-    field = lax.scan(add_group, empty, (*split((z, scores), _GROUP), split_weights(weights, _GROUP)))[0]
+    field = lax.scan(add_group, empty, (*split((z, scores), size), split_weights(weights, size)))[0]
     return field.reshape((side,) * dim + (channels,))
 
 
@@ -152,34 +150,22 @@ def _derivatives_jvp(highest: int, primals: tuple[Array, Array], tangents: tuple
     return value, change if isinstance(tangents[0], SymbolicZero) else change + _read(highest, tangents[0], z)
 
 
-def density(profile: Profile, dtype: Any) -> float | None:
-    """The fewest nodes per length scale at which the spline approximates the kernel to working precision.
-
-    The approximation must also hold for the third derivative, which the gradient of a Stein kernel needs. The result is
-    None if the kernel is too rough for all of `_DENSITIES`.
-    """
-    nodes = np.arange(-256, 257)
-    sections = profile((np.stack([nodes, nodes + 0.5])[:, None] / _DENSITIES[:, None]) ** 2)
-    spline = interpolate.make_interp_spline(nodes, sections[0], order(dtype) - 1, axis=1)
-    errors = np.abs(spline(nodes[128:-128] + 0.5) - sections[1, :, 128:-128]).max(axis=1) / np.abs(sections).max()
-    # The error oscillates at the frequency of the grid, so each derivative multiplies it by that frequency.
-    passing = errors * (2 * np.pi * _DENSITIES) ** 2 < (1.5e-11 if dtype == np.float64 else 7e-6)
-    return float(_DENSITIES[passing][0]) if passing.any() else None
+def interpolated(nodes: np.ndarray, values: np.ndarray, at: np.ndarray, dtype: Any) -> np.ndarray:
+    """Evaluate the spline that takes the rows of `values` at the nodes, on the host."""
+    return interpolate.make_interp_spline(nodes, values, order(dtype) - 1)(at)
 
 
-def spectrum(profile: Profile, dim: int, side: int, dtype: Any) -> np.ndarray:
-    """The spectrum by which the FFT of the masses is multiplied, on a zero-padded grid of twice the side.
+def spectra(kernels: Callable[[np.ndarray], np.ndarray], side: int, dtype: Any) -> np.ndarray:
+    """The spectra of kernels on a line of twice the side, with one row per frequency and one column per kernel.
 
-    It is the real FFT of the coefficients of the spline that interpolates the kernel in both of its arguments. It is
+    Each is the FFT of the coefficients of the spline that interpolates the kernel in both of its arguments. It is
     computed in float64 on the host, because rounding errors in the kernel's values would ruin the third derivative.
     """
     width = order(dtype)
-    # The kernel is sampled beyond the grid, far enough that the truncation does not affect the coefficients.
+    # The kernels are sampled beyond the grid, far enough that the truncation does not affect the coefficients.
     reach = side + 3 * width**2 // 4
-    lags, frequencies = np.arange(1 - width, width), np.pi * np.arange(reach + 1) / reach
+    lags = lambda half: fft.ifftshift(np.arange(-half, half))
     # The Fourier transform of the spline's values at the integers. As a sum of positive aliases it has no cancellation.
-    symbol = np.sum(np.sinc(frequencies[:, None] / (2 * np.pi) + lags) ** (2 * width), axis=1)
-    values = profile(functools.reduce(np.add.outer, [np.arange(reach + 1.0) ** 2] * dim))
-    for _ in range(dim):  # The kernel is even, so cosine transforms serve. Each pass moves the last axis to the front.
-        values = np.moveaxis(fft.dct(fft.idct(fft.dct(values, 1) / symbol, 1)[..., : side + 1], 1), -1, 0)
-    return np.pad(values, [(0, side - 1)] * (dim - 1) + [(0, 0)], mode="reflect").astype(dtype)
+    symbol = np.sum(np.sinc(fft.rfftfreq(2 * reach)[:, None] + lags(width)) ** (2 * width), axis=1)
+    coefficients = fft.irfft(fft.rfft(kernels(lags(reach)), axis=0) / symbol[:, None], axis=0)
+    return fft.fft(coefficients[lags(side)], axis=0)

@@ -51,7 +51,7 @@ def between_clouds(kernel: Kernel, clouds: Array, weights: Array, wanted: tuple[
 
     if count > _MOST_GRIDS or not (plan := grid.plan(kernel, clouds[0], clouds[0], uses=2 * len(rows) / count)):
         return one_by_one()
-    box = grid.PlacedGrid.over(plan, kernel, points := clouds.reshape(-1, clouds.shape[-1]))
+    box = grid.PlacedGrid.over(plan.side, plan.levels, kernel, points := clouds.reshape(-1, clouds.shape[-1]))
     has_outliers = pairwise.any_in_batch(~jnp.all(box.holds(points)))
     return lax.cond(has_outliers, one_by_one, lambda: box.inner_products(kernel, clouds, weights))
 

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from ksd_jax.core.pytree import PyTree
 
+Partners = Callable[[Array], Array]  # For the index of one tile, a mask over all the tiles.
+
 
 def nth_pair(index: Array, count: Any) -> tuple[Array, Array]:
     """The pair of tiles (i, j) that is visited at step `index`, out of `count` tiles.
@@ -22,35 +24,48 @@ def nth_pair(index: Array, count: Any) -> tuple[Array, Array]:
     return i, lax.rem(i + lax.div(index, tiles), tiles)
 
 
-def walk(
-    visit: Callable[..., PyTree], totals: PyTree, count: int, share: Any, shares: int, leading: Array | None = None
-) -> PyTree:
+def walk(visit: Callable[..., PyTree], totals: PyTree, count: int, share: Any, shares: int) -> PyTree:
     """Update `totals = visit(totals, i, j, multiplicity)` for the unordered pairs (i, j) of `count` tiles.
 
     The pairs are divided among `shares` devices, and this call visits those of the device with index `share`. The
     multiplicity is 1 if i = j and 2 otherwise. It is 0 for the extra steps that give all devices loops of equal length.
-    If `leading` is given, only the pairs that include one of the first `leading` tiles are visited.
     """
-    if count == 1 and leading is None:
+    if count == 1:
         return visit(totals, 0, 0, 1)
-    side = count if leading is None else leading
-    among = side * (side + 1) // 2
-    steps = among + side * (count - side)
+    steps = count * (count + 1) // 2
 
     def step(turn: Array, totals: PyTree) -> PyTree:
         index = turn * shares + share
-        i, j = nth_pair(index, side)
-        if leading is not None:
-            j = jnp.where(index < among, j, jnp.minimum(side + (index - among) // side, count - 1).astype(j.dtype))
-        multiplicity = jnp.where(index < side, 1, 2)
-        return visit(totals, i, j, multiplicity * (index < steps) if shares > 1 else multiplicity)
+        multiplicity = jnp.where(index < count, 1, 2)
+        return visit(totals, *nth_pair(index, count), multiplicity * (index < steps) if shares > 1 else multiplicity)
 
     return lax.fori_loop(0, -(-steps // shares), jax.checkpoint(step, prevent_cse=False), totals)
 
 
-def masked_walk(visit: Callable[..., PyTree], *args: Any, leading: Array, **options: Any) -> PyTree:
-    """The result of `walk` with `leading`, from a loop over all the pairs, which reverse mode can differentiate."""
-    masked = lambda totals, i, j, multiplicity: visit(totals, i, j, multiplicity * (jnp.minimum(i, j) < leading))
+def sparse_walk(
+    partners: Partners, visit: Callable[..., PyTree], totals: PyTree, count: int, share: Any, shares: int
+) -> PyTree:
+    """Like `walk`, but only over the pairs i <= j for which `partners(i)[j]` is set."""
+
+    def row(i: Array, totals: PyTree) -> PyTree:
+        chosen = partners(i) & (jnp.arange(count) >= i)
+        (columns,), length = jnp.nonzero(chosen, size=count), jnp.sum(chosen)
+
+        def step(turn: Array, totals: PyTree) -> PyTree:
+            j = columns[index := turn * shares + share]
+            return visit(totals, i, j, jnp.where(i == j, 1, 2) * (index < length))
+
+        return lax.fori_loop(0, -(-length // shares), step, totals)
+
+    return lax.fori_loop(0, count, row, totals)
+
+
+def masked_walk(partners: Partners, visit: Callable[..., PyTree], *args: Any, **options: Any) -> PyTree:
+    """The result of `sparse_walk`, from a loop over all the pairs, which reverse mode can differentiate."""
+
+    def masked(totals: PyTree, i: Any, j: Any, multiplicity: Any) -> PyTree:
+        return visit(totals, i, j, multiplicity * partners(jnp.minimum(i, j))[jnp.maximum(i, j)])
+
     return walk(masked, *args, **options)
 
 
