@@ -235,5 +235,5 @@ class QuadraticProgram:
 
     def step(self, state: Solution) -> Solution:
         model = self._improve(state)
-        iterate, report = _step(self.objective, model, state.iterate)
+        iterate, report = _step(self.objective, model, state.iterate, short_sums=True)
         return Solution(iterate, model, state.steps + 1, *jax.device_get(report).tolist())
