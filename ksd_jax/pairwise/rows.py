@@ -67,7 +67,8 @@ def row_sums(
 
 
 def _product(gram: Gram, x: PyTree, y: PyTree, weights: Array) -> Array:
-    return matmul(gram(x, y), weights)
+    # From jax 0.12 on, a matrix-vector product at full precision is several times slower on a CPU than this sum.
+    return jnp.sum(gram(x, y) * weights, axis=1) if weights.ndim == 1 else matmul(gram(x, y), weights)
 
 
 def _products(exact: bool, pairs: PairFunction, x: PyTree, y: PyTree, weights: Array, tile_size: int | None) -> Array:

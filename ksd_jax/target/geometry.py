@@ -21,15 +21,20 @@ _DIRECTIONS = 16
 _MOST_ELONGATED = 1e6  # A larger ratio of stretches means that the draws lie in a subspace.
 
 
+def _take(rows: np.ndarray, points: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """These rows of both arrays. `take` is several times faster than indexing."""
+    return points.take(rows, axis=0), scores.take(rows, axis=0)
+
+
 def whiten(points: np.ndarray, scores: np.ndarray, diagonal: bool = False) -> Frame:
     """The frame in which points and scores have the same covariance. It is diagonal if the points are too few."""
     count, dim = points.shape
-    flat = np.ptp(scores, axis=0) == 0
-    dense = not diagonal and not flat.any() and np.ptp(points, axis=0).all() and count > 2 * dim > 2
+    flat, varies = (scores == scores[0]).all(axis=0), (points != points[0]).any(axis=0)
+    dense = not diagonal and not flat.any() and varies.all() and count > 2 * dim > 2
     frame = whitening.fit(points, scores, dim * dense)
     if dense and frame.stretches.max() > _MOST_ELONGATED * frame.stretches.min():
         return whitening.fit(points, scores, 0)
-    return frame._replace(scale=np.where(flat & (np.ptp(points, axis=0) > 0), points.std(axis=0), frame.scale))
+    return frame._replace(scale=np.where(flat & varies, points.std(axis=0), frame.scale)) if flat.any() else frame
 
 
 def inward_scores(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -55,7 +60,7 @@ def is_typical(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
 def typical_rows(points: np.ndarray, scores: np.ndarray, modes: np.ndarray) -> list[np.ndarray]:
     """For each mode, the indices of its rows that are not burn-in."""
     members = (np.flatnonzero(modes == mode) for mode in range(modes.max() + 1))
-    return [rows[is_typical(points[rows], scores[rows])] for rows in members]
+    return [rows[is_typical(*_take(rows, points, scores))] for rows in members]
 
 
 def subsample(count: int, limit: int = _MOST_ROWS) -> np.ndarray:
@@ -140,14 +145,14 @@ def _label(cuts: list[_Cut], points: np.ndarray) -> np.ndarray:
 def _find_cuts(points: np.ndarray, scores: np.ndarray) -> list[_Cut]:
     as_bytes = np.ascontiguousarray(points).view(f"V{points[0].nbytes}").ravel()
     distinct = np.unique(as_bytes, return_index=True)[1]  # Rejected proposals repeat rows.
-    points, scores = points[distinct], scores[distinct]
+    points, scores = _take(distinct, points, scores)
     window = max(4, round(_SMALLEST_MODE * len(points) / 2))
     cuts: list[_Cut] = []
     mode = 0
     while mode <= len(cuts) < _MAX_MODES - 1:
         rows = np.flatnonzero(_label(cuts, points) == mode)
-        rows = rows[is_typical(points[rows], scores[rows])]
-        plane = _cut(points[rows], scores[rows], window) if len(rows) >= 6 * window else None
+        rows = rows[is_typical(*_take(rows, points, scores))]
+        plane = _cut(*_take(rows, points, scores), window) if len(rows) >= 6 * window else None
         if plane is None:
             mode += 1
         else:
@@ -158,12 +163,14 @@ def _find_cuts(points: np.ndarray, scores: np.ndarray) -> list[_Cut]:
 def estimate_shape(points: np.ndarray, scores: np.ndarray) -> TargetShape:
     """Find the separated modes, and a frame that whitens the draws within them. Burn-in is left out of both."""
     rows = subsample(len(points))
-    x, s = points[rows].astype(np.float64), scores[rows].astype(np.float64)
+    x, s = (array.astype(np.float64) for array in _take(rows, points, scores))
     cuts = _find_cuts(x, s)
     members = typical_rows(x, s, _label(cuts, x))
     kept = np.concatenate(members)
-    frame = whiten(np.vstack([x[rows] - x[rows].mean(axis=0) for rows in members]), s[kept])
-    frame = frame._replace(centre=x[kept].mean(axis=0))
+    frame = whiten(
+        np.vstack([own - own.mean(axis=0) for own in (x.take(rows, 0) for rows in members)]), s.take(kept, 0)
+    )
+    frame = frame._replace(centre=x.take(kept, 0).mean(axis=0))
     if not cuts:
         return TargetShape(frame, cuts, np.ones(1))
     counts = np.array([len(rows) for rows in typical_rows(points, scores, _label(cuts, points))])
