@@ -192,6 +192,8 @@ def test_the_hilbert_curve_moves_to_an_adjacent_cell_at_every_step(dim):
 def test_only_sums_that_the_grid_holds_and_speeds_up_go_there():
     large, small, wide = (np.zeros(shape, np.float32) for shape in ((10**5, 3), (1000, 2), (10**5, 4)))
     assert grid.plan(kj.IMQ(1.0), large, large)
+    assert grid.plan(kj.IMQ(1.0), large, large).wide_side > 0
+    assert grid.plan(kj.kernels.default_kernel(small), large, large).wide_side == 0
     assert not grid.plan(kj.IMQ(1.0), large, large[:10])
     assert not grid.plan(kj.IMQ(1.0), small, small)
     assert not grid.plan(kj.IMQ(1.0), wide, wide)

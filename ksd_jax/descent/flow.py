@@ -78,7 +78,7 @@ class Objective(Module):
         raise NotImplementedError
 
     def default_kernel(self, length_scale: Array) -> Kernel:
-        return kernels.IMQ(length_scale)
+        return kernels.FittedIMQ(length_scale)
 
     def explain_non_finite(self, points: Array) -> Exception:
         """Why the loss or its gradient is not finite at the start."""

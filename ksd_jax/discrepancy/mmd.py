@@ -69,7 +69,7 @@ def mmd_squared(
 
     It takes O((N + M)^2 d) time and O((N + M) d) memory, and works under `jit`, `vmap` and `grad`. For large samples in
     up to three dimensions, a `Gaussian` or `IMQ` kernel, such as the default, is summed on a grid in O(N + M) time,
-    unless the kernel is much narrower than the samples.
+    as in `ksd_squared`.
 
     Args:
         x: N points, with a leading axis on every array.

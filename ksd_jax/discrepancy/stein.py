@@ -29,10 +29,10 @@ Scored = tuple[Array, Array]  # points and their scores, each (N, d)
 _QUICK_POINTS = 20_000  # Up to this many points, compiling takes longer than computing the sum.
 
 
-def _stein_of(pairs: Any, scores: Callable[[PyTree], Array], is_fitted: bool = False) -> Stationary | None:
+def _stein_of(pairs: Any, scores: Callable[[PyTree], Array]) -> Stationary | None:
     if (form := pairs.kernel.stationary()) is None or form.scores:
         return None
-    return Stationary(form.terms, scores, lambda kernel: pairs.replace(kernel=kernel), is_fitted)
+    return form._replace(scores=scores, rebuilt=lambda kernel: pairs.replace(kernel=kernel))
 
 
 class SteinPairs(PairFunction):
@@ -41,7 +41,6 @@ class SteinPairs(PairFunction):
     kernel: Kernel
     # Whether the cloud is known to span few length scales. The code for exact differences is then not compiled.
     is_compact: bool = static(default=False)
-    is_fitted: bool = static(default=False)  # See `Stationary`. The code for wide clouds is then not compiled.
 
     def gram(self, x: Scored, y: Scored, exact: bool = False) -> Array:
         return self.kernel.stein_gram(*x, *y, exact)
@@ -56,21 +55,18 @@ class SteinPairs(PairFunction):
         return None if self.is_compact else self.kernel.sharpness()
 
     def stationary(self) -> Stationary | None:
-        return _stein_of(self, operator.itemgetter(1), self.is_fitted)
+        return _stein_of(self, operator.itemgetter(1))
 
 
 def stein_total(
-    kernel: Kernel, points: Array, scores: Array, weights: Array, tile_size: int | None = None, **known: bool
+    kernel: Kernel, points: Array, scores: Array, weights: Array, tile_size: int | None = None, is_compact: bool = False
 ) -> Array:
-    """sum_ij w_i w_j k_pi(x_i, x_j) from given scores. The weights need not sum to one.
-
-    `known` holds the flags of `SteinPairs`.
-    """
+    """sum_ij w_i w_j k_pi(x_i, x_j) from given scores. The weights need not sum to one."""
     linear = [coefficient for coefficient, term in kernel.terms() if isinstance(term, Linear)]
     others = tuple(part for part in kernel.terms() if not isinstance(part[1], Linear))
     value = jnp.zeros((), points.dtype)
     if others:
-        pairs = SteinPairs(Sum(others) if linear else kernel, **known)
+        pairs = SteinPairs(Sum(others) if linear else kernel, is_compact)
         value += pairwise.total(pairs, (points, scores), weights, tile_size=tile_size)
     if linear:
         weighted = weights[:, None] * scores
@@ -196,13 +192,13 @@ def _discrepancy(
     scores = target.halves(points, target.anchor(points), 0) if isinstance(target, Batches) else target.scores(points)
     # In units of the bandwidth the default kernel has no parameter to differentiate, so the faster gradient of
     # `sweeps.by_factors` applies.
-    if is_fitted := kernel is None:
+    if kernel is None:
         unit, origin = kernels.bandwidth(points, weights), lax.stop_gradient(points[jnp.argmax(weights)])
-        kernel, points, scores = kernels.IMQ(1.0), (points - origin) / unit, scores * unit
+        kernel, points, scores = kernels.FittedIMQ(1.0), (points - origin) / unit, scores * unit
     if is_batched and statistic == "u":
         scores, is_batched = jnp.mean(scores, axis=0), False
     value = (batched_total if is_batched else stein_total)(
-        kernel, points, scores, weights, tile_size=tile_size, is_compact=is_compact, is_fitted=is_fitted
+        kernel, points, scores, weights, tile_size=tile_size, is_compact=is_compact
     )
     if statistic == "u":
         own = jnp.sum(weights**2 * pairwise.diagonal(SteinPairs(kernel), (points, scores)))

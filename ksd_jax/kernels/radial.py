@@ -214,6 +214,13 @@ def bandwidth(points: Any, weights: Array | None = None) -> Array:
     return jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
 
 
+class FittedIMQ(IMQ):
+    """`IMQ` with a length scale near the `bandwidth` of the cloud. Sums of it omit the code for far wider clouds."""
+
+    def stationary(self) -> Stationary:
+        return Stationary(((1.0, self),), is_fitted=True)
+
+
 def default_kernel(points: Array, weights: Array | None = None) -> Kernel:
     """The kernel that `kernel=None` stands for: `IMQ`, with the `bandwidth` of the points as its length scale."""
-    return IMQ(bandwidth(points, weights))
+    return FittedIMQ(bandwidth(points, weights))
