@@ -77,7 +77,7 @@ def test_noise_comes_from_the_native_generator_and_sine_with_the_same_values(mon
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize("kernel", [None, kj.IMQ(0.1)])
+@pytest.mark.parametrize("kernel", [None, pytest.param(kj.IMQ(0.1), marks=pytest.mark.slow)])
 def test_the_grid_lowers_with_full_precision(kernel, float32):
     gradient = jax.grad(lambda x: kj.ksd_squared(standard_normal, x, kernel=kernel))
     text = for_cuda(gradient, jax.ShapeDtypeStruct((10**6, 2), "float32"))

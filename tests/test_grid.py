@@ -44,6 +44,9 @@ def with_outliers(size, dim, seed=0):
     return points
 
 
+GRIDS = [("small_grids", with_outliers), pytest.param("wide_grids", wide_cloud, marks=pytest.mark.slow)]
+
+
 def assert_close(found, expected, tolerance):
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(), rtol=0)
@@ -53,7 +56,7 @@ def assert_close(found, expected, tolerance):
     ("dim", "kernel", "oracle", "is_wide"),
     [
         (1, kj.IMQ, oracles.imq, False),
-        (2, kj.Gaussian, oracles.gaussian, False),
+        pytest.param(2, kj.Gaussian, oracles.gaussian, False, marks=pytest.mark.slow),
         pytest.param(3, kj.IMQ, oracles.imq, False, marks=pytest.mark.slow),
         pytest.param(2, kj.IMQ, oracles.imq, True, marks=pytest.mark.slow),
     ],
@@ -98,10 +101,8 @@ def test_second_derivatives_and_vmap_of_wide_clouds():
         assert_close(found, expected, 1e-10)
 
 
-@pytest.mark.parametrize(
-    ("grids", "points"),
-    [("small_grids", with_outliers), pytest.param("wide_grids", wide_cloud, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("grids", "points"), GRIDS)
 def test_row_sums_between_two_clouds_and_their_derivatives(grids, points, request):
     request.getfixturevalue(grids)
     x, y, weights = points(70, 2), points(95, 2, seed=1), cloud(95, 3, seed=2)
@@ -113,7 +114,7 @@ def test_row_sums_between_two_clouds_and_their_derivatives(grids, points, reques
     assert_close(both(ours)(x, y, weights), both(dense)(x, y, weights), 1e-10)
 
 
-@pytest.mark.parametrize(("grids", "points"), [("small_grids", with_outliers), ("wide_grids", wide_cloud)])
+@pytest.mark.parametrize(("grids", "points"), GRIDS)
 def test_the_force_of_ksd_descent(grids, points, request):
     request.getfixturevalue(grids)
     x = points(70, 2) - 5
