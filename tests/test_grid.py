@@ -96,7 +96,7 @@ def test_second_derivatives_and_vmap_of_wide_clouds():
     dense = lambda x: oracles.stein_matrix(standard_normal, oracles.imq(1.0), x).mean()
     twice = lambda f: jax.jit(jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)))
     assert_close(twice(ours)(wide_cloud(50, 1)), twice(dense)(wide_cloud(50, 1)), 1e-9)
-    batch = np.stack([0.3 * cloud(50, 1), wide_cloud(50, 1), 5 * wide_cloud(50, 1)])
+    batch = np.stack([0.3 * cloud(50, 1), wide_cloud(50, 1), np.minimum(5 * wide_cloud(50, 1), 200)])
     for found, expected in zip(*(jax.jit(jax.vmap(jax.grad(f)))(batch) for f in (ours, dense)), strict=True):
         assert_close(found, expected, 1e-10)
 

@@ -82,7 +82,7 @@ def _remember(memory: Memory, old: Iterate, new: Iterate, keep: Array) -> Memory
     curvature = _dot(s, y)
     keep &= curvature > 0
     pair = jnp.stack([s, y]) * lax.rsqrt(jnp.where(keep, curvature, 1))
-    pairs = lax.dynamic_update_index_in_dim(memory.pairs, pair, lax.rem(memory.written, jnp.uint32(_PAIRS)), 0)
+    pairs = memory.pairs.at[lax.rem(memory.written, jnp.uint32(_PAIRS))].set(pair)
     return Memory(pairs, keep * (memory.written + 1), jnp.where(keep, curvature / _dot(y, y), 1), memory.unit)
 
 

@@ -57,8 +57,11 @@ def _effort(flow: Flow, points: Array) -> dict[str, bool]:
 
 
 def _start(flow: Flow, points: Array, layout: Layout) -> State:
-    """The state before step 0. For L-BFGS on a small problem it is built on the host, which saves a compilation."""
-    if flow.optimizer is None and _effort(flow, points)["quick"]:
+    """The state before step 0. For L-BFGS on a small problem it is built on the host, which saves a compilation.
+
+    Under a mesh it would cost one instead, because the first step changes the sharding of such a state.
+    """
+    if flow.optimizer is None and _effort(flow, points)["quick"] and jax.sharding.get_abstract_mesh().empty:
         return jax.device_put(flow.start(np.asarray(points), layout))  # type: ignore[arg-type]
     return start(flow, points, layout)
 
