@@ -47,6 +47,16 @@ def with_outliers(size, dim, seed=0):
 GRIDS = [("small_grids", with_outliers), pytest.param("wide_grids", wide_cloud, marks=pytest.mark.slow)]
 
 
+def losses(log_density):
+    """The squared KSD as a function of the points: the library's, and the dense oracle's."""
+    ours = lambda x: kj.ksd_squared(log_density, x, kernel=kj.IMQ(1.0))
+    return ours, lambda x: oracles.stein_matrix(log_density, oracles.imq(1.0), x).mean()
+
+
+def twice(function):
+    return jax.jit(jax.grad(lambda x: jnp.sum(jax.grad(function)(x) ** 2)))
+
+
 def assert_close(found, expected, tolerance):
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(), rtol=0)
@@ -79,9 +89,7 @@ def test_the_ksd_and_all_its_gradients_match_nested_autodiff(dim, kernel, oracle
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_grids")
 def test_second_derivatives_and_vmap():
-    ours = lambda x: kj.ksd_squared(lopsided, x, kernel=kj.IMQ(1.0))
-    dense = lambda x: oracles.stein_matrix(lopsided, oracles.imq(1.0), x).mean()
-    twice = lambda f: jax.jit(jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)))
+    ours, dense = losses(lopsided)
     assert_close(twice(ours)(cloud(50, 2)), twice(dense)(cloud(50, 2)), 1e-9)
     in_a_loop = lambda f: lambda x: jax.lax.scan(lambda _, x: (None, f(x)), None, x[None])[1][0]
     assert_close(*(twice(f)(with_outliers(50, 2) / 5) for f in (in_a_loop(ours), dense)), 1e-9)
@@ -92,9 +100,7 @@ def test_second_derivatives_and_vmap():
 @pytest.mark.slow
 @pytest.mark.usefixtures("wide_grids")
 def test_second_derivatives_and_vmap_of_wide_clouds():
-    ours = lambda x: kj.ksd_squared(standard_normal, x, kernel=kj.IMQ(1.0))
-    dense = lambda x: oracles.stein_matrix(standard_normal, oracles.imq(1.0), x).mean()
-    twice = lambda f: jax.jit(jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)))
+    ours, dense = losses(standard_normal)
     assert_close(twice(ours)(wide_cloud(50, 1)), twice(dense)(wide_cloud(50, 1)), 1e-9)
     batch = np.stack([0.3 * cloud(50, 1), wide_cloud(50, 1), np.minimum(5 * wide_cloud(50, 1), 200)])
     for found, expected in zip(*(jax.jit(jax.vmap(jax.grad(f)))(batch) for f in (ours, dense)), strict=True):
