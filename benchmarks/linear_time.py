@@ -16,7 +16,7 @@ from ksd_jax.pairwise import grid
 
 TILED_SIZE, CHECKED_ROWS = 40_000, 500
 # The dimension, the degrees of freedom of the tails, and a length scale in place of the default.
-CASES = (2, None, None), (3, None, None), (3, 3, None), (2, None, 0.01), (3, None, 0.5)
+CASES = (2, None, None), (3, None, None), (3, 3, None), (2, None, 0.01), (3, None, 0.5), (3, None, 0.05)
 
 
 def value_and_gradient(x, kernel=None):

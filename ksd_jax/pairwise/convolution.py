@@ -1,19 +1,21 @@
 """Convolving masses on a grid with the smooth part of a kernel, by FFT.
 
 Masses and fields have the shape (side, ..., side, channels). Zero padding to twice the side keeps the FFT from wrapping
-around.
+around. The padded grid is never stored: after a transform along the last axis, each frequency is convolved separately.
 """
 
 import functools
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ksd_jax.core import budget
 from ksd_jax.kernels import matmul
 from ksd_jax.pairwise import splines
 from ksd_jax.pairwise.splitting import WIDTHS, Level, gaussians
+from ksd_jax.pairwise.tiles import map_rows
 
 
 @functools.lru_cache(maxsize=4)
@@ -24,52 +26,39 @@ def _axis_spectra(side: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return even.real.astype(dtype), odd.imag.astype(dtype)
 
 
-def _spectrum(level: Level, masses: Array, along: Any = -1) -> Array:
-    """The spectrum of the smooth part or, divided by the imaginary unit, that of its derivative `along` an axis."""
-    side, (even, odd) = len(masses), _axis_spectra(len(masses), masses.dtype)
-    tables = [jnp.where(along == axis, odd, even) for axis in range(masses.ndim - 1)]
-    # The barrier keeps the compiler from evaluating the products, which it does slowly.
-    products, *leading, last = lax.optimization_barrier([jnp.asarray(level.amplitudes, masses.dtype), *tables])
-    for table in leading:
-        products = products[..., None, :] * table
-    return matmul(products, last[: side + 1].T)
+def convolved(level: Level, masses: Array, with_divergence: bool = False) -> Array:
+    """Convolve each channel.
 
-
-def _forward(channel: Array) -> Array:
-    return jnp.fft.rfftn(channel, [2 * side for side in channel.shape])
-
-
-def _back(transform: Array) -> Array:
-    return jnp.fft.irfftn(transform)[(slice(transform.shape[-1] - 1),) * transform.ndim]
-
-
-def _times(transform: Array, spectrum: Array) -> Array:
-    return lax.complex(transform.real * spectrum, transform.imag * spectrum)
-
-
-def scalars(level: Level, masses: Array) -> Array:
-    """Convolve each channel."""
-    spectrum = _spectrum(level, masses)
-    convolve = lambda channel: _back(_times(_forward(channel), spectrum))
-    return jnp.moveaxis(lax.map(convolve, jnp.moveaxis(masses, -1, 0)), 0, -1)
-
-
-def vectors(level: Level, masses: Array) -> Array:
-    """Convolve d equal groups of channels, one for each axis, and append their divergence as one more group.
-
-    The gradient of a Stein sum needs the slope of the divergence. Differentiating a stored field twice would magnify
-    its rounding error by the square of its width in nodes.
+    With `with_divergence`, the channels are d equal groups, one for each axis, and their divergence is appended as one
+    more group. The gradient of a Stein sum needs its slope. Differentiating a stored field twice would magnify the
+    rounding error by the square of the field's width in nodes.
     """
-    spectrum, (*shape, _) = _spectrum(level, masses), masses.shape
+    side, dim, axes = len(masses), masses.ndim - 1, tuple(range(1, masses.ndim - 1))
+    # The barrier keeps the compiler from evaluating the products of these constants, which it does slowly.
+    amplitudes, even, odd = lax.optimization_barrier(
+        (jnp.asarray(level.amplitudes, masses.dtype), *_axis_spectra(side, masses.dtype))
+    )
 
-    def component(divergence: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        axis, transform = both[0], _forward(both[1])
-        return divergence + _times(transform, _spectrum(level, masses, axis)), _back(_times(transform, spectrum))
+    def at_frequency(given: tuple[Array, Array, Array]) -> Array:
+        values, last_even, last_odd = given
 
-    def convolve(vector: Array) -> Array:
-        zero = lax.complex(jnp.zeros_like(spectrum), jnp.zeros_like(spectrum))
-        divergence, fields = lax.scan(component, zero, (jnp.arange(len(vector)), vector))
-        return jnp.concatenate([fields, _back(1j * divergence)[None]])
+        def times_spectrum(transform: Array, along: int | None = None) -> Array:
+            """Multiply by the spectrum or, divided by the imaginary unit, by that of the slope `along` an axis."""
+            products = amplitudes * (last_odd if along == dim - 1 else last_even)
+            tables = [odd if along == axis else even for axis in range(dim - 1)]
+            for table in tables[:-1]:
+                products = products * table
+            spectrum = matmul(products, tables[-1].T) if tables else jnp.sum(products)
+            return lax.complex(transform.real * spectrum[None], transform.imag * spectrum[None])
 
-    fields = lax.map(convolve, jnp.moveaxis(masses.reshape(*shape, len(shape), -1), (-1, -2), (0, 1)))
-    return jnp.moveaxis(fields, (0, 1), (-1, -2)).reshape(*shape, -1)
+        transform = jnp.fft.fftn(values, (2 * side,) * len(axes), axes) if axes else values
+        fields = times_spectrum(transform)
+        if with_divergence:
+            slopes = (times_spectrum(group, axis) for axis, group in enumerate(jnp.split(transform, dim)))
+            fields = jnp.concatenate([fields, 1j * functools.reduce(jnp.add, slopes)])
+        return jnp.fft.ifftn(fields, axes=axes)[:, *(slice(side),) * len(axes)] if axes else fields
+
+    planes = jnp.moveaxis(jnp.fft.rfft(jnp.moveaxis(masses, -1, 0), 2 * side), -1, 0)
+    at_once = budget.rows(4 * masses.shape[-1] * (2 * side) ** (dim - 1))
+    planes = map_rows(jax.vmap(at_frequency), (planes, even[: side + 1], odd[: side + 1]), at_once)
+    return jnp.moveaxis(jnp.fft.irfft(jnp.moveaxis(planes, 0, -1))[..., :side], 0, -1)

@@ -24,13 +24,14 @@ from scipy import fft
 from ksd_jax.core import budget
 from ksd_jax.core.pytree import PyTree
 from ksd_jax.kernels import PairFunction, Sum, matmul
-from ksd_jax.pairwise import convolution, neighbours, splines, splitting
+from ksd_jax.pairwise import neighbours, splines, splitting
+from ksd_jax.pairwise.convolution import convolved
 from ksd_jax.pairwise.splitting import Level
 from ksd_jax.pairwise.tiles import any_in_batch, either, map_rows, positions
 
 _SIDES = {1: (256, 1024), 2: (96, 1024), 3: (48, 80)}  # By dimension, the fewest and the most nodes along an axis.
-_WIDEST = {1: splitting.LONGEST, 2: 2048, 3: 160}  # The most for a wide grid, limited by rounding and memory.
-_WIDE_NODES = 12  # The nodes of a wide grid for each point, which balance the costs of its FFT and of the remainder.
+_WIDEST = {1: splitting.LONGEST, 2: 2048, 3: 256}  # The most for a wide grid, limited by rounding and memory.
+_WIDE_NODES = 24  # The nodes of a wide grid for each point, which balance the costs of its FFT and of the remainder.
 # The cost model, in units of one pair of the direct sum. The grid has a cost for each point, for each node that a
 # point's spline covers, and for each node of the zero-padded FFT. Its fixed cost is far larger on an accelerator.
 _POINT_COST, _SPLINE_COST, _FFT_COST, _FIXED_COST, _LAUNCH_COST = 200, 2.5, 25, 2e6, 2.5e8
@@ -184,7 +185,7 @@ class PlacedGrid(NamedTuple):
         return splines.spread(z, weights, spacing * scores, self.side) / spacing
 
     def _read(self, field: Array, spacing: Any, x: PyTree, scores: Array | None) -> Array:
-        """Interpolate a field at the points x. With scores, apply the Stein operator to `convolution.vectors`."""
+        """Interpolate a field at the points x. With scores, apply the Stein operator to it and its divergence."""
         z = self._scaled(x, spacing)
 
         def block(rows: tuple[Array, Array | None]) -> Any:
@@ -203,7 +204,7 @@ class PlacedGrid(NamedTuple):
         x_scores, y_scores = (form.scores and form.scores(z) for form, z in ((reading, x), (spreading, y)))
         for (_, reader), (_, source), level in zip(reading.terms, spreading.terms, self.levels, strict=True):
             masses = self._masses(source.length_scale / level.density, y, y_scores, weights)
-            field = (convolution.scalars if x_scores is None else convolution.vectors)(level, masses)
+            field = convolved(level, masses, with_divergence=x_scores is not None)
             terms.append(self._read(field, reader.length_scale / level.density, x, x_scores))
         return terms
 
@@ -226,7 +227,7 @@ class PlacedGrid(NamedTuple):
                 return self._masses(kernel.length_scale / level.density, cloud[0], scores, cloud[1][:, None])
 
             masses = lax.map(spread, (clouds, weights))
-            row = lambda own: matmul(masses.reshape(len(clouds), -1), convolution.scalars(level, own).ravel())
+            row = lambda own: matmul(masses.reshape(len(clouds), -1), convolved(level, own).ravel())
             return lax.map(row, masses)
 
         terms = zip(form.terms, self.levels, strict=True)

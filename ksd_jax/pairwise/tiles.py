@@ -90,8 +90,8 @@ def too_wide(pairs: PairFunction, points: PyTree, for_gradients: bool = False) -
     """Whether the cloud spans so many length scales that matrix products would exceed the rounding tolerance.
 
     The expansion of |x - y|^2 has an error of about eps |x - centre|^2. In float32 that is too large beyond 22 length
-    scales from the centre. The matrix products that give a gradient have an error of a few times eps |x - centre|,
-    which is too large beyond 125 length scales.
+    scales from the centre. The matrix products that give a gradient have an error of a few times eps |x - centre|
+    for each pair, which is too large beyond 125 length scales.
     """
     x, sharpness = positions(points), pairs.sharpness()
     if sharpness is None or (isinstance(sharpness, float) and sharpness == math.inf):
