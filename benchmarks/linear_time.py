@@ -1,7 +1,7 @@
 """How the cost grows with N in two and three dimensions, where large sums run on a grid.
 
-The tiled sum is timed at 40,000 points and scaled by N^2. The gradient is checked on 500 rows, against a direct sum in
-float64 at the same length scale.
+The tiled sum is timed at 20,000 points and scaled by N^2. Its fastest call counts, since a slow one would flatter the
+grid. The gradient is checked on 500 rows, against a direct sum in float64 at the same length scale.
 """
 
 import jax
@@ -14,15 +14,15 @@ import ksd_jax as kj
 from ksd_jax import fluctuation, systems
 from ksd_jax.pairwise import grid
 
-TILED_SIZE, CHECKED_ROWS = 40_000, 500
+TILED_SIZE, CHECKED_ROWS = 20_000, 500
 # The dimension, the degrees of freedom of the tails, and a length scale in place of the default.
 CASES = (2, None, None), (3, None, None), (3, 3, None), (2, None, 0.01), (3, None, 0.5), (3, None, 0.05)
 
 
-def value_and_gradient(x, kernel=None):
+def value_and_gradient(x, kernel=None, repeats=1):
     compiled = jax.jit(jax.value_and_grad(lambda x: kj.ksd_squared(log_density, x, kernel=kernel)))
     first, answer = seconds(lambda: compiled(x))
-    return first, seconds(lambda: compiled(x))[0], answer
+    return first, min(seconds(lambda: compiled(x))[0] for _ in range(repeats)), answer
 
 
 def exact_rows(x, scale, rows):
@@ -36,9 +36,15 @@ def exact_rows(x, scale, rows):
         return np.asarray(jax.lax.map(lambda a: jax.grad(stein)(a, y), y[rows])) * 2 / len(x) ** 2
 
 
+def by_tiles(x, scale):
+    grid.plan = lambda *_: None
+    return value_and_gradient(x, scale and kj.IMQ(scale), repeats=15)[1]
+
+
 def ksd(size, dim, tails, scale):
     rng, kernel = np.random.default_rng(0), scale and kj.IMQ(scale)
     x = cloud(size, dim) if tails is None else np.float32(0.3 + rng.standard_t(tails, (size, dim)))
+    tiled = in_new_process(by_tiles, x[:TILED_SIZE], scale) * (size / TILED_SIZE) ** 2
     first, compiled, (_, gradient) = value_and_gradient(x, kernel)
     memory, rows = peak_memory_gib(), rng.choice(size, CHECKED_ROWS)
     law = "Normal" if tails is None else f"Student, {tails} degrees of freedom"
@@ -49,8 +55,6 @@ def ksd(size, dim, tails, scale):
         law += f", `IMQ({scale})`"
     exact = exact_rows(x, scale, rows)
     error = np.abs(gradient[rows] - exact).max() / np.abs(exact).max()
-    grid.plan = lambda *_: None
-    tiled = value_and_gradient(x[:TILED_SIZE], kernel)[1] * (size / TILED_SIZE) ** 2
     times = f"{first:.1f} s | {compiled:.2f} s | {tiled / compiled:.0f}x"
     return f"| {law} | {dim} | {times} | {memory:.2f} GiB | {error:.0e} |"
 
